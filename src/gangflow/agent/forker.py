@@ -116,10 +116,14 @@ class Forker:
             child.status.close()
             line.close()
 
-    def close(self, kill: bool = False) -> int:
-        """End the template, which kills its descendants, and return its exit code."""
+    def let_go(self) -> None:
+        """The template then kills its descendants, and ends."""
         self._dismiss_ahead()
         self._control.close()
+
+    def close(self, kill: bool = False) -> int:
+        """Wait for that, and return its exit code."""
+        self.let_go()
         if kill:
             processes.send(signal.SIGKILL, [self.pid])
         if self._process:

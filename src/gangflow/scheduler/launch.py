@@ -108,7 +108,7 @@ class Launch:
         return cluster_backend(self.records, self._settings, self.emit)
 
     async def _clean_up(self, end: End) -> None:
-        await self._local.close()
+        await self._local.close(end["state"] == "succeeded")
         if self._cluster:
             await self._cluster.close(end["state"] == "succeeded")
 

@@ -55,7 +55,8 @@ class LocalBackend:
             if not await self._freed.until(lambda: idle or len(self._crews) < self._room, _GROWTH_SECONDS):
                 self._room = 2 * len(self._crews)
 
-    async def close(self) -> None:
+    async def close(self, has_succeeded: bool = False) -> None:
+        """After a success only idle agents are left, so their end is not waited for."""
         for crew in self._crews:
             await crew.kill()
-        self._nursery.close()
+        self._nursery.close(wait=not has_succeeded)

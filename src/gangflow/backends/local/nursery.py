@@ -55,9 +55,10 @@ class Nursery:
             self._forkers.pop(variables).close(kill=True)
             self._preload = ""  # if importing is what kills it, a task will show how
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         while self._forkers:
-            self._forkers.popitem()[1].close()
+            forker = self._forkers.popitem()[1]
+            forker.close() if wait else forker.let_go()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
