@@ -17,6 +17,8 @@ import time
 from pathlib import Path
 
 import httpx2
+from lightkube import KubeConfig
+from lightkube.config import client_adapter
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -48,6 +50,8 @@ async def until_all_jobs_exist(space, works, act):
     os.environ["KUBECONFIG"] = space.project.env["KUBECONFIG"]
     api, left = Api(connect(None), space.name, print), iter(works)
     api.outlast_outages()
+    config = KubeConfig.from_file(os.environ["KUBECONFIG"]).get()
+    plain = client_adapter.AsyncClient(config, client_adapter.ConnectionParams(timeout=600))
 
     async def submit():
         for work in left:
@@ -58,13 +62,13 @@ async def until_all_jobs_exist(space, works, act):
         while True:
             params = {"watch": "1", "resourceVersion": since}
             path = JOBS.path(space.name)
-            async with api.client.stream("GET", path, params=params, headers=METADATA_ONLY, timeout=600) as response:
+            async with plain.stream("GET", path, params=params, headers=METADATA_ONLY) as response:
                 async for line in response.aiter_lines():
                     since = re.search(r'"resourceVersion":"(\d+)"', line)[1]
                     if (added := added + line.startswith('{"type":"ADDED"')) == len(works) * JOBS_EACH:
                         return time.perf_counter()
 
-    async with api.client:
+    async with api.client, plain:
         watching = asyncio.create_task(watch())
         await asyncio.sleep(0.5)
         began = time.perf_counter()

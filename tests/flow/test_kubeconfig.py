@@ -9,7 +9,6 @@ import socket
 import ssl
 import threading
 
-import httpx2
 import pytest
 
 from gangflow import GangflowError
@@ -24,7 +23,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         self.server.requests.append(self)
         reply = json.dumps({"status": {"allowed": b'"exec"' not in body}}).encode()
-        self.send_response(200)
+        self.send_response(401 if "expired" in self.headers.get("Authorization", "") else 200)
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply)
@@ -59,10 +58,10 @@ def configure(project, monkeypatch):
     return configure
 
 
-def post():
+def post(times=1):
     async def send():
         async with connect(None).client as client:
-            await client.post("/path", json={})
+            await asyncio.gather(*(client.send("POST", "/path", json={}) for _ in range(times)))
 
     asyncio.run(send())
 
@@ -79,6 +78,35 @@ def test_a_path_is_relative_to_its_own_file_and_an_empty_field_is_absent(project
     assert server.requests[0].headers["Authorization"] == "Bearer made-up"
 
 
+def test_a_plugin_runs_once_for_many_requests_and_once_more_when_its_token_has_expired(project, configure, server):
+    ran = project.folder / "ran"
+    project.write(
+        "b/login",
+        f"""#!/bin/sh\ntest -e {ran} && token=fresh || token=expired\necho $GIVEN $1 >> {ran}
+        printf '{{"status": {{"token": "%s"}}}}' $token""",
+    ).chmod(0o700)
+    configure(
+        {"server": server.url}, {"exec": PLUGIN["exec"] | {"args": ["b"], "env": [{"name": "GIVEN", "value": "a"}]}}
+    )
+    post(times=5)
+    assert ran.read_text() == "a b\n" * 2
+    assert [it.headers["Authorization"] for it in server.requests].count("Bearer fresh") == 5
+
+
+def test_a_plugins_complaint_is_passed_on(project, configure, server):
+    project.write("b/login", "#!/bin/sh\necho 'log in first' >&2; exit 3").chmod(0o700)
+    configure({"server": server.url}, PLUGIN)
+    with pytest.raises(ConnectionError, match="login ended with code 3: log in first"):
+        post()
+
+
+def test_a_servers_own_path_is_kept_and_a_password_is_sent(configure, server):
+    configure({"server": f"{server.url}/clusters/one/"}, {"username": "me", "password": "made-up"})
+    post()
+    request = server.requests[0]
+    assert (request.path, request.headers["Authorization"]) == ("/clusters/one/path", "Basic bWU6bWFkZS11cA==")
+
+
 def test_a_user_who_acts_as_another_does_so(configure, server):
     configure({"server": server.url}, {"token": "made-up", "as": "trainer", "as-groups": ["a", "b"]})
     post()
@@ -92,6 +120,41 @@ def test_a_clusters_proxy_is_used(configure, server):
     assert server.requests[0].path == f"{server.url}/path"  # only a proxy is sent the whole URL
 
 
+@pytest.mark.parametrize(("exempt", "is_proxied"), [("", True), ("127.0.0.1", False)])
+def test_the_proxy_of_the_environment_is_used_unless_the_server_is_exempt(
+    project, configure, server, exempt, is_proxied
+):
+    configure({"server": server.url}, {})
+    project.env.update(http_proxy=server.url, no_proxy=exempt)
+    post()
+    assert server.requests[0].path == server.url * is_proxied + "/path"
+
+
+def test_a_proxys_refusal_does_not_show_its_password(configure, server):
+    configure({"server": "https://127.0.0.1:1", "proxy-url": server.url.replace("//", "//me:made-up@")}, {})
+    with pytest.raises(ConnectionError, match=r"^501") as refusal:  # the stand-in knows no CONNECT
+        post()
+    assert "made-up" not in str(refusal.value)
+
+
+def test_a_socks_proxy_is_asked_for_the_server_by_name(configure, server):
+    asked = []
+
+    def serve():
+        with listener.accept()[0] as peer:
+            peer.recv(64)
+            peer.sendall(b"\5\0")  # no password is needed
+            asked.append(peer.recv(64))
+            peer.sendall(b"\5\0\0\1" + bytes(6))  # connected
+            Handler(peer, ("", 0), server)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        configure({"server": "http://api.test", "proxy-url": f"socks5://127.0.0.1:{listener.getsockname()[1]}"}, {})
+        post()
+    assert b"api.test" in asked[0] and server.requests[0].path == "/path"
+
+
 def test_a_clusters_tls_server_name_is_asked_for(configure):
     names, tls = [], ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.sni_callback = lambda _, name, __: names.append(name)
@@ -103,7 +166,7 @@ def test_a_clusters_tls_server_name_is_asked_for(configure):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=greet, daemon=True).start()
         configure({"server": f"https://127.0.0.1:{listener.getsockname()[1]}", "tls-server-name": "api.test"}, {})
-        with pytest.raises((httpx2.TransportError, ssl.SSLError)):
+        with pytest.raises(ConnectionError):
             post()
     assert names == ["api.test"]
 
@@ -112,7 +175,9 @@ def test_a_clusters_tls_server_name_is_asked_for(configure):
     ("cluster", "context", "message"),
     [
         ({"sever": "https://127.0.0.1:1"}, {}, "cluster 'home' has no server"),
-        ({"server": "https://127.0.0.1:port"}, {}, "cannot be used .*Invalid port"),
+        ({"server": "https://127.0.0.1:port"}, {}, "cannot be used .*Port could not be"),
+        ({"server": "127.0.0.1:1"}, {}, "must look like https://"),
+        ({"server": "https://127.0.0.1:1", "certificate-authority": "absent"}, {}, "No such file .*a/absent"),
         ({"server": "https://127.0.0.1:1"}, {"user": "mee"}, r"no user 'mee'\. Did you mean 'me'"),
     ],
 )
@@ -127,5 +192,8 @@ def test_a_missing_permission_is_named_before_anything_is_created_or_run(project
     project.flow(flows.gang("pass", "kubernetes"))
     run = project.run("run", code=1)
     assert "In the namespace 'team' you may not: get pods/exec, create pods/exec." in run.stderr
-    assert {request.path.rpartition("/")[2] for request in server.requests} == {"selfsubjectaccessreviews"}
+    assert {request.path.rpartition("/")[2] for request in server.requests} == {
+        "selfsubjectaccessreviews",
+        "selfsubjectrulesreviews",
+    }
     assert "[start]" not in run.text

@@ -89,7 +89,7 @@ def test_a_thread_that_was_started_at_import_works_in_every_task(project):
 
 
 def test_a_flow_full_of_kubernetes_runs_locally_and_loads_no_client(project):
-    loaded = "sorted({'lightkube', 'httpx2', 'obstore', 'yaml', 'pathspec'} & sys.modules.keys())"
+    loaded = "sorted({'lightkube', 'aiohttp', 'obstore', 'yaml', 'pathspec'} & sys.modules.keys())"
     write(project, loaded, decorator="@kubernetes(image='absent')")
     assert project.run("run", "--local", "--with", "kubernetes").results == [[], []]
     assert project.command(sys.executable, "-c", f"import gangflow, sys; print({loaded})").wait().stdout == "[]\n"

@@ -3,8 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-import httpx2
-
+from gangflow.kube.client import Declined
 from gangflow.standalone.cluster.logs import Follower
 from gangflow.waiting import Changes, cancel
 
@@ -20,8 +19,8 @@ def pod(restarts, state):
 
 def test_no_line_is_lost_cut_or_doubled_through_breaks_and_restarts():
     replies = [  # each with the pod's state after it
-        ([line(1), line(2)[:35], httpx2.ReadError("cut")], pod(0, "running")),
-        (503, pod(0, "running")),
+        ([line(1), line(2)[:35], ConnectionError("cut")], pod(0, "running")),
+        ([Declined(503)], pod(0, "running")),
         ([line(1), line(2)[:9], line(2)[9:], line(3)[:35]], pod(0, "running")),
         ([line(5)], pod(1, "running")),  # the kubelet is at the next life before the pod's status is
         ([line(1), line(2), line(3), line(4)], pod(1, "terminated")),
@@ -30,27 +29,20 @@ def test_no_line_is_lost_cut_or_doubled_through_breaks_and_restarts():
     asked, written = [], []
 
     async def scenario():
-        def answer(request):
-            asked.append(sorted(request.url.params.keys() - {"container", "timestamps"}))
-            parts, state = replies.pop(0)
+        async def stream(path, params, idle_seconds):
+            asked.append(sorted(params.keys() - {"container", "timestamps"}))
+            parts, follower.pod = replies.pop(0)
+            for part in parts:
+                if isinstance(part, Exception):
+                    raise part
+                yield part
 
-            async def body():
-                for part in parts:
-                    if isinstance(part, Exception):
-                        raise part
-                    yield part
-
-            follower.pod = state
-            return httpx2.Response(parts) if isinstance(parts, int) else httpx2.Response(200, content=body())
-
-        async with httpx2.AsyncClient(transport=httpx2.MockTransport(answer), base_url="http://api.test") as client:
-            journal, changes = SimpleNamespace(write=lambda source, stream, lines: written.extend(lines)), Changes()
-            follower = Follower(
-                SimpleNamespace(client=client, namespace="ns"), pod(0, "running"), "main", journal, changes
-            )
-            following = asyncio.create_task(follower.follow())
-            assert await changes.until(lambda: not replies and not follower.is_behind, 30)
-            await cancel([following])
+        journal, changes = SimpleNamespace(write=lambda source, stream, lines: written.extend(lines)), Changes()
+        api = SimpleNamespace(client=SimpleNamespace(stream=stream), namespace="ns")
+        follower = Follower(api, pod(0, "running"), "main", journal, changes)
+        following = asyncio.create_task(follower.follow())
+        assert await changes.until(lambda: not replies and not follower.is_behind, 30)
+        await cancel([following])
 
     asyncio.run(scenario())
     assert written == [b"line 1", b"line 2", b"line 5", b"line 3", b"line 4", b"no line end"]

@@ -1,8 +1,8 @@
 import asyncio
-
-import httpx2
+import json
 
 from gangflow.kube.api import JOBS, SERVICES, Api
+from gangflow.kube.client import Reply
 from gangflow.kube.config import Connection
 from gangflow.manifests.objects import name_of
 from gangflow.operator.cache import Cache
@@ -19,8 +19,7 @@ class Server:
     """Lists one object on each page."""
 
     def __init__(self):
-        client = httpx2.AsyncClient(base_url="http://server", transport=httpx2.MockTransport(self._answer))
-        self.woken, api = set(), Api(Connection(None, "ns", client), None, print)
+        self.woken, api = set(), Api(Connection(None, "ns", self), None, print)
         self.cache = Cache(api, Scope.of("JobSet", None), lambda uid, is_new: self.woken.add(uid))
 
     def lists(self, resource, *items):
@@ -31,11 +30,11 @@ class Server:
     def observed(self, uid):
         return sorted(map(name_of, self.cache.observed(uid)))
 
-    def _answer(self, request):
-        at, kind = int(request.url.params.get("continue", 0)), request.url.path.rpartition("/")[2][:-1].title()
+    async def send(self, method, path, params):
+        at, kind = int(params.get("continue", 0)), path.rpartition("/")[2][:-1].title()
         metadata = {"resourceVersion": "10", "continue": str(at + 1) if self._items[at + 1 :] else ""}
         page = {"apiVersion": "v1", "kind": f"{kind}List", "metadata": metadata, "items": self._items[at : at + 1]}
-        return httpx2.Response(200, json=page)
+        return Reply(200, "OK", {}, json.dumps(page).encode())
 
 
 def test_children_follow_their_owners_through_a_relist_and_strangers_are_not_held():

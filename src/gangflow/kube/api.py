@@ -3,19 +3,15 @@
 import asyncio
 import contextlib
 import math
-import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import httpx2
-from lightkube.core.exceptions import ConfigError
+import msgspec
 
 from gangflow.exception import GangflowError
+from gangflow.kube.client import Declined, Reply
 from gangflow.kube.config import Connection, connect
 from gangflow.manifests.objects import Object
-
-# A credential plugin that needs the network fails with the network, as a ConfigError.
-TROUBLE = (httpx2.TransportError, ssl.SSLError, ConfigError, OSError)
 
 
 class Resource(NamedTuple):
@@ -39,7 +35,7 @@ PODS, EVENTS, NODES, SERVICES, SECRETS, CONFIGMAPS = (
     Resource("", "v1", plural) for plural in ("pods", "events", "nodes", "services", "secrets", "configmaps")
 )
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
-_REVIEWS = Resource("authorization.k8s.io", "v1", "selfsubjectaccessreviews")
+_REVIEWS, _RULES = (Resource("authorization.k8s.io", "v1", f"selfsubject{it}reviews") for it in ("access", "rules"))
 
 
 class ApiError(GangflowError):
@@ -91,48 +87,48 @@ class Api:
 
     async def may(self, verb: str, resource: Resource, subresource: str = "", account: str = "") -> bool:
         """With `account`, whether that service account may. The role `edit` allows the question."""
-        headers = {"Impersonate-User": f"system:serviceaccount:{self.namespace}:{account}"} if account else {}
         what = {"group": resource.group, "resource": resource.plural, "subresource": subresource}
         body = {"spec": {"resourceAttributes": {"namespace": self.namespace, "verb": verb, **what}}}
-        return bool((await self.request("POST", _REVIEWS.path(None), json=body, headers=headers))["status"]["allowed"])
+        return bool((await self._review(_REVIEWS, body, account))["allowed"])
+
+    async def rules(self, account: str = "") -> Sequence[Object]:
+        """What the user may do here. Not every way of granting can be listed, so there may be more."""
+        with contextlib.suppress(ApiError):
+            status = await self._review(_RULES, {"spec": {"namespace": self.namespace}}, account)
+            return status.get("resourceRules") or ()
+        return ()
 
     async def request(self, method: str, path: str, **options: Any) -> Object:
         now = asyncio.get_running_loop().time
         began, pause = now(), 0.1
         while True:
             try:
-                response = await self.client.request(method, path, timeout=httpx2.Timeout(20, connect=5), **options)
-                if response.is_success:
-                    return dict(response.json())
-                # A login that expires during a run is renewed by its user, and must not cost the pods.
-                if response.status_code == 401 and self.patience == math.inf:
-                    with contextlib.suppress(GangflowError):
-                        self.client.auth = connect(self.context).client.auth or httpx2.Auth()
-                elif response.status_code != 429 and response.status_code < 500:
-                    raise self.refusal(response)
-                trouble = str(self.refusal(response))
+                reply = await self.client.send(method, path, **options)
+                if reply.status < 300:
+                    return dict(msgspec.json.decode(reply.body))
+                if reply.status != 429 and reply.status < 500:
+                    raise _refusal(reply)
+                trouble = str(_refusal(reply))
                 with contextlib.suppress(ValueError):
-                    pause = max(pause, min(float(response.headers.get("Retry-After", 0)), 30))
-            except (*TROUBLE, ValueError) as error:
-                trouble = str(error) or type(error).__name__
+                    pause = max(pause, min(float(reply.headers.get("Retry-After", 0)), 30))
+            except Declined as error:
+                trouble = f"The API server {self.client.server.url} refuses the kubeconfig's credentials. Log in again."
+                if self.patience != math.inf:
+                    raise ApiError(error.status, trouble) from None
+                # A login that expires during a run is renewed by its user, and must not cost the pods.
+                with contextlib.suppress(GangflowError):
+                    self.client.login = connect(self.context).client.login
+            except (ConnectionError, ValueError, msgspec.DecodeError) as error:
+                trouble = str(error)
             if now() - began + pause > self.patience:
                 raise GangflowError(
-                    f"The Kubernetes API server {self.client.base_url} cannot be reached: {trouble}. "
+                    f"The Kubernetes API server {self.client.server.url} cannot be reached: {trouble}. "
                     "Check the context, your network and your login with `kubectl version`."
                 )
             if now() - began > 10:
                 self.tell_user(f"Requests to the Kubernetes API server fail ({trouble}). Trying until they work.")
             await asyncio.sleep(pause)
             pause = min(pause * 2, 3)
-
-    def refusal(self, response: httpx2.Response) -> ApiError:
-        try:
-            message = str(response.json()["message"])
-        except (ValueError, KeyError, TypeError):
-            message = f"{response.status_code} {response.reason_phrase}"
-        if response.status_code == 401:
-            message = f"The API server {self.client.base_url} refuses the kubeconfig's credentials. Log in again."
-        return ApiError(response.status_code, message)
 
     async def unless(self, status: int, method: str, path: str, **options: Any) -> Object | None:
         try:
@@ -144,3 +140,14 @@ class Api:
             if error.status != status:
                 raise
             return None
+
+    async def _review(self, resource: Resource, body: Object, account: str) -> Object:
+        headers = {"Impersonate-User": f"system:serviceaccount:{self.namespace}:{account}"} if account else {}
+        return dict((await self.request("POST", resource.path(None), json=body, headers=headers))["status"])
+
+
+def _refusal(reply: Reply) -> ApiError:
+    try:
+        return ApiError(reply.status, str(msgspec.json.decode(reply.body)["message"]))
+    except (msgspec.DecodeError, ValueError, KeyError, TypeError):
+        return ApiError(reply.status, f"{reply.status} {reply.reason}")

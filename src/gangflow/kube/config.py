@@ -1,39 +1,30 @@
 """From a kubeconfig to an HTTP client that the API server accepts."""
 
-import json
+import base64
 import os
+import ssl
+import tempfile
+import urllib.parse
+import urllib.request
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import httpx2
-import msgspec
 import yaml
-from lightkube import KubeConfig
-from lightkube.config import client_adapter
-from lightkube.config.kubeconfig import SingleConfig
-from lightkube.config.models import Cluster, Context, NameValue, User
-from lightkube.core.exceptions import ConfigError
 
 from gangflow.exception import GangflowError, nearest
+from gangflow.kube.client import Client, Server
+from gangflow.kube.login import Login
 
 Entry = dict[str, Any]
 _PATHS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
-_UNUSABLE = (
-    ConfigError,
-    OSError,
-    ValueError,
-    KeyError,
-    TypeError,
-    AttributeError,
-    msgspec.MsgspecError,
-    httpx2.InvalidURL,
-)
+_UNUSABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
+_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
 class Connection(NamedTuple):
     context: str | None  # None inside a cluster
     namespace: str
-    client: httpx2.AsyncClient
+    client: Client
 
 
 def connect(context: str | None, or_else: str = "run on this machine with --local") -> Connection:
@@ -42,11 +33,7 @@ def connect(context: str | None, or_else: str = "run on this machine with --loca
     if not files and "KUBERNETES_SERVICE_HOST" not in os.environ:
         raise GangflowError(f"There is no kubeconfig at {listed}. Set KUBECONFIG, or {or_else}.")
     try:
-        if files:
-            return _from_files(files, context)
-        config = KubeConfig.from_service_account().get()
-        assert config
-        return Connection(None, config.namespace, _client(config, {}, {}))
+        return _from_files(files, context) if files else _from_service_account()
     except yaml.YAMLError as error:  # its text would quote the file, which holds credentials
         line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
         raise GangflowError(f"The kubeconfig {listed} is not valid YAML, at line {line}.") from None
@@ -73,12 +60,20 @@ def _from_files(files: list[Path], name: str | None) -> Connection:
             raise GangflowError(f"The kubeconfig has no {kind} '{name}'. {nearest(name, known[kind])}")
         return known[kind][name]
 
-    context = msgspec.convert(entry("context", name), Context)
-    cluster, user = entry("cluster", context.cluster), entry("user", context.user) if context.user else {}
-    if "server" not in cluster:  # lightkube would send the credentials to localhost
-        raise GangflowError(f"The kubeconfig's cluster '{context.cluster}' has no server. Add its address.")
-    config = SingleConfig(name, context, msgspec.convert(cluster, Cluster), msgspec.convert(user, User))
-    return Connection(name, config.namespace, _client(config, cluster, user))
+    context = entry("context", name)
+    cluster, user = entry("cluster", context["cluster"]), entry("user", context["user"]) if "user" in context else {}
+    if "server" not in cluster:
+        raise GangflowError(f"The kubeconfig's cluster '{context['cluster']}' has no server. Add its address.")
+    return Connection(name, str(context.get("namespace", "default")), _client(cluster, user))
+
+
+def _from_service_account() -> Connection:
+    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    client = _client(
+        {"server": server, "certificate-authority": f"{_ACCOUNT}/ca.crt"}, {"tokenFile": f"{_ACCOUNT}/token"}
+    )
+    return Connection(None, Path(_ACCOUNT, "namespace").read_text(), client)
 
 
 def _settled(entry: Entry, folder: Path) -> Entry:
@@ -89,28 +84,41 @@ def _settled(entry: Entry, folder: Path) -> Entry:
     return entry
 
 
-def _client(config: SingleConfig, cluster: Entry, user: Entry) -> httpx2.AsyncClient:
-    """`cluster` and `user` are as in the file, for the fields that lightkube passes over."""
-    params = client_adapter.ConnectionParams(proxy=cluster.get("proxy-url")).httpx_params(_with_any_exec_plugin(config))
+def _client(cluster: Entry, user: Entry) -> Client:
+    url = urllib.parse.urlsplit(cluster["server"].rstrip("/"))
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError("its server must look like https://host:6443")
     headers = [(f"Impersonate-{it}", user[key]) for key, it in (("as", "User"), ("as-uid", "Uid")) if key in user]
     headers += [("Impersonate-Group", group) for group in user.get("as-groups", ())]
-
-    async def name_server(request: httpx2.Request) -> None:
-        if "tls-server-name" in cluster:
-            request.extensions["sni_hostname"] = cluster["tls-server-name"]
-
-    limits = httpx2.Limits(max_connections=None)  # each gang's channel holds one
-    try:
-        return httpx2.AsyncClient(**params, headers=headers, event_hooks={"request": [name_server]}, limits=limits)
-    except ImportError:
-        raise GangflowError("The way to the cluster is a SOCKS proxy, which needs `pip install socksio`.") from None
+    proxy = cluster.get("proxy-url") or _proxy_from_environment(url)
+    return Client(
+        Server(url.geturl(), _tls(cluster, user), cluster.get("tls-server-name"), proxy, headers), Login(user)
+    )
 
 
-def _with_any_exec_plugin(config: SingleConfig) -> SingleConfig:
-    """lightkube refuses the `v1` plugins of EKS, GKE and AKS, though their output has not changed since `v1beta1`."""
-    user = config.user or User()
-    if plugin := user.exec:
-        info = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": {"interactive": False}}
-        plugin.env = [*(plugin.env or ()), NameValue("KUBERNETES_EXEC_INFO", json.dumps(info))]
-        plugin.apiVersion = "client.authentication.k8s.io/v1beta1"
-    return config._replace(user=user)
+def _proxy_from_environment(url: urllib.parse.SplitResult) -> str | None:
+    proxies = urllib.request.getproxies()
+    proxy = None if urllib.request.proxy_bypass(url.netloc) else proxies.get(url.scheme) or proxies.get("all")
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def _tls(cluster: Entry, user: Entry) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if authority := _pem(cluster, "certificate-authority"):
+        context.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
+    elif cluster.get("insecure-skip-tls-verify") is True:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    else:
+        context.load_default_certs()
+    if certificate := _pem(user, "client-certificate"):
+        with tempfile.NamedTemporaryFile() as file:  # `ssl` takes a key from nowhere else
+            file.write(certificate + b"\n" + _pem(user, "client-key"))
+            file.flush()
+            context.load_cert_chain(file.name)
+    return context
+
+
+def _pem(entry: Entry, key: str) -> bytes:
+    if f"{key}-data" in entry:
+        return base64.b64decode(entry[f"{key}-data"])
+    return Path(entry[key]).read_bytes() if key in entry else b""

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-import httpx2
 import msgspec
 
-from gangflow.kube.api import TROUBLE, Api, ApiError, Resource
+from gangflow.kube.api import Api, ApiError, Resource
+from gangflow.kube.client import Declined
 from gangflow.manifests.objects import Object
 
 T = TypeVar("T")
@@ -47,10 +47,13 @@ class Mirror(ABC, Generic[T]):
         while True:
             began = now()
             try:
-                with contextlib.suppress(*TROUBLE, msgspec.DecodeError):
-                    if self.version is None:
-                        await self.sync()
-                    await self._watch()
+                if self.version is None:
+                    await self.sync()
+                await self._watch()
+            except Declined:
+                self.version = None
+            except (ConnectionError, msgspec.DecodeError):
+                pass
             except ApiError as error:
                 self._api.tell_user(f"The {self.resource.plural} cannot be watched ({error}). Trying until they can.")
             pause = 0.1 if now() - began > 5 else min(pause * 2 + 0.1, 3)
@@ -58,17 +61,10 @@ class Mirror(ABC, Generic[T]):
 
     async def _watch(self) -> None:
         params = {"watch": "1", "resourceVersion": self.version, "allowWatchBookmarks": "1", **self._selectors}
-        async with self._api.client.stream(
-            "GET",
-            self.resource.path(self._api.namespace),
-            params={**params, "timeoutSeconds": _WATCH_SECONDS},
-            timeout=httpx2.Timeout(_WATCH_SECONDS + 10, connect=5),
-        ) as response:
-            if not response.is_success:
-                self.version = None
-                return
-            rest = b""
-            async for data in response.aiter_bytes():
+        path, rest = self.resource.path(self._api.namespace), b""
+        stream = self._api.client.stream(path, {**params, "timeoutSeconds": _WATCH_SECONDS}, _WATCH_SECONDS + 10)
+        async with contextlib.aclosing(stream):
+            async for data in stream:
                 *lines, rest = (rest + data).split(b"\n")
                 for event in map(msgspec.json.decode, lines):
                     if event["type"] == "ERROR":  # most often 410: our version has expired

@@ -25,9 +25,10 @@ _RBAC = "rbac.authorization.k8s.io"
 
 async def missing(api: Api, needed: Sequence[Permission], account: str = "") -> list[str]:
     """What the user may not do, or else that service account."""
-    await api.may(*needed[0], account)  # alone, so that a credential plugin runs once
-    allowed = await all_of(api.may(*what, account) for what in needed)
-    return [f"{what[0]} {_target(what)}" for what, is_allowed in zip(needed, allowed, strict=True) if not is_allowed]
+    rules = await api.rules(account)  # one request, where each question would open a connection
+    unsure = [what for what in needed if not any(_grants(rule, what) for rule in rules)]
+    allowed = await all_of(api.may(*what, account) for what in unsure)
+    return [f"{what[0]} {_target(what)}" for what, is_allowed in zip(unsure, allowed, strict=True) if not is_allowed]
 
 
 def role(name: str, namespace: str | None, needed: Sequence[Permission], accounts: Sequence[str]) -> list[Object]:
@@ -43,6 +44,11 @@ def role(name: str, namespace: str | None, needed: Sequence[Permission], account
         {"apiVersion": f"{_RBAC}/v1", "kind": kind, "metadata": {"name": name, **where}, **fields}
         for kind, fields in (("Role", {"rules": rules}), ("RoleBinding", binding))
     ]
+
+
+def _grants(rule: Object, what: Permission) -> bool:
+    wanted = {"verbs": what[0], "apiGroups": what[1].group, "resources": _target(what)}
+    return not rule.get("resourceNames") and all({"*", it} & {*rule.get(key, ())} for key, it in wanted.items())
 
 
 def _target(what: Permission) -> str:

@@ -43,7 +43,7 @@ class Site:
     async def accepts_jobset(self, jobset: Object) -> bool:
         """A strict dry run also finds out an API that is too old to have `coordinator`."""
         try:
-            if all(await all_of(self.api.may(*what) for what in access.FOR_JOBSETS)):
+            if not await access.missing(self.api, access.FOR_JOBSETS):
                 await self.api.create(kube.JOBSETS, jobset, dry_run=True)
                 return True
         except ApiError as error:

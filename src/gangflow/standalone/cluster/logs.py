@@ -5,9 +5,8 @@ import contextlib
 import re
 from collections.abc import AsyncGenerator
 
-import httpx2
-
-from gangflow.kube.api import PODS, TROUBLE, Api
+from gangflow.kube.api import PODS, Api
+from gangflow.kube.client import Declined
 from gangflow.manifests.objects import Object, container_statuses, dig, name_of, uid_of
 from gangflow.standalone.journal import Journal, Source, whole_lines
 from gangflow.waiting import Changes
@@ -49,7 +48,7 @@ class Follower:
                     since = {"sinceTime": max(self._spans.values()).decode()} if self._spans else {}
                     await self._read(restarts, **since, **({"follow": "true"} if is_live else {}))
                     self._ended = restarts + (not is_live)
-            except (*TROUBLE, RuntimeError):
+            except OSError:
                 is_live = True  # so as to pause
             self._is_reading = False
             self._changes.notify()
@@ -86,16 +85,14 @@ class Follower:
                 self._journal.write(source, "stdout", fresh)
 
     async def _chunks(self, params: dict[str, str]) -> AsyncGenerator[bytes, None]:
-        async with self._api.client.stream(
-            "GET",
-            PODS.path(self._api.namespace, f"{name_of(self.pod)}/log"),
-            params={"container": self._container, "timestamps": "true", **params},
-            timeout=httpx2.Timeout(_IDLE_SECONDS, connect=5),
-        ) as response:
-            if response.status_code == 403:
-                self._api.tell_user("You may not read the pods' logs here, so no output is shown. Ask for pods/log.")
-            elif response.status_code in (401, 429) or response.is_server_error:
-                raise ConnectionError(response.reason_phrase)
-            elif response.is_success:  # or else that life's log is gone
-                async for chunk in response.aiter_bytes():
+        path = PODS.path(self._api.namespace, f"{name_of(self.pod)}/log")
+        params = {"container": self._container, "timestamps": "true", **params}
+        try:
+            async with contextlib.aclosing(self._api.client.stream(path, params, _IDLE_SECONDS)) as chunks:
+                async for chunk in chunks:
                     yield chunk
+        except Declined as error:  # with any other status, that life's log is gone
+            if error.status == 403:
+                self._api.tell_user("You may not read the pods' logs here, so no output is shown. Ask for pods/log.")
+            elif error.status in (401, 429) or error.status >= 500:
+                raise

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-import httpx2
+import aiohttp
 
 from gangflow.manifests.objects import Object
 from gangflow.standalone.laptop import process
@@ -17,7 +17,7 @@ async def passed(container: Object, name: str, address: str, command_of: Callabl
     probe = container.get(name) or {}
     await asyncio.sleep(probe.get("initialDelaySeconds") or 0)
     while True:
-        with contextlib.suppress(OSError, ValueError, OverflowError, asyncio.TimeoutError, httpx2.HTTPError):
+        with contextlib.suppress(OSError, ValueError, OverflowError, asyncio.TimeoutError, aiohttp.ClientError):
             if await asyncio.wait_for(_passes(probe, container, address, command_of), _PATIENCE_SECONDS):
                 return
         await asyncio.sleep(_EVERY_SECONDS)
@@ -37,5 +37,6 @@ async def _passes(probe: Object, container: Object, address: str, command_of: Ca
         return True
     url = f"{(target.get('scheme') or 'http').lower()}://{address}:{port}/{(target.get('path') or '').lstrip('/')}"
     headers = [(header["name"], header["value"]) for header in target.get("httpHeaders") or ()]
-    async with httpx2.AsyncClient(verify=False, trust_env=False) as client:  # a kubelet checks no certificate either
-        return (await client.get(url, headers=headers)).status_code < 400
+    # A kubelet checks no certificate either.
+    async with aiohttp.ClientSession() as http, http.get(url, headers=headers, ssl=False, allow_redirects=False) as it:
+        return it.status < 400

@@ -1,0 +1,158 @@
+"""HTTP to one API server. Whatever breaks on the way is a ConnectionError."""
+
+import asyncio
+import contextlib
+import http.client
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import aiohttp
+import msgspec
+
+from gangflow.kube.login import Login
+
+T = TypeVar("T")
+_FOR_REQUESTS = aiohttp.ClientTimeout(total=120, connect=5, sock_read=20)
+_FOR_UPGRADES = aiohttp.ClientTimeout(connect=10, sock_read=10)
+
+
+class Server(NamedTuple):
+    url: str
+    tls: ssl.SSLContext
+    tls_name: str | None = None
+    proxy: str | None = None
+    headers: Sequence[tuple[str, str]] = ()
+
+
+class Reply(NamedTuple):
+    status: int
+    reason: str
+    headers: Mapping[str, str]
+    body: bytes
+
+
+class Declined(ConnectionError):
+    """The server has answered, but not with the stream that was asked for."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"it was answered with {status} {http.client.responses.get(status, '')}")
+        self.status = status
+
+
+class Client:
+    def __init__(self, server: Server, login: Login) -> None:
+        self.server, self.login = server, login
+        self._is_socks = bool(server.proxy and server.proxy.startswith("socks"))
+        self._open: tuple[aiohttp.ClientSession, asyncio.Task[None]] | None = None
+
+    async def send(
+        self, method: str, path: str, json: object = None, params: Any = None, headers: Mapping[str, str] = {}
+    ) -> Reply:
+        data = None if json is None else msgspec.json.encode(json)
+        own = {"Content-Type": "application/json", **headers} if data else headers
+        with _as_connection_errors():
+            async with await self._request(method, path, own, data=data, params=params, timeout=_FOR_REQUESTS) as it:
+                return Reply(it.status, it.reason or "", it.headers, await it.read())
+
+    async def stream(self, path: str, params: Any, idle_seconds: float) -> AsyncGenerator[bytes, None]:
+        """A reply's body, as it arrives."""
+        timeout = aiohttp.ClientTimeout(connect=5, sock_read=idle_seconds)
+        with _as_connection_errors():
+            async with await self._request("GET", path, {}, params=params, timeout=timeout) as response:
+                if response.status >= 300:
+                    raise Declined(response.status)
+                async for chunk in response.content.iter_any():
+                    yield chunk
+
+    @contextlib.asynccontextmanager
+    async def websocket(
+        self, path: str, params: Any, protocols: Sequence[str]
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        async def connect(**options: Any) -> aiohttp.ClientWebSocketResponse:
+            try:
+                opened = await self._session().ws_connect(params=params, protocols=protocols, **options)
+                return cast(aiohttp.ClientWebSocketResponse, opened)
+            except aiohttp.WSServerHandshakeError as error:
+                raise Declined(error.status) from None
+
+        with _as_connection_errors():
+            socket = await self._logged_in(connect, path, {})
+            try:
+                yield socket
+            finally:
+                with contextlib.suppress(asyncio.TimeoutError):  # the other end's goodbye is not waited for
+                    await asyncio.wait_for(socket.close(), 0.001)
+
+    async def aclose(self) -> None:
+        if self._open:
+            (session, keeping), self._open = self._open, None
+            keeping.cancel()
+            await session.close()
+
+    async def __aenter__(self) -> "Client":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _request(self, method: str, path: str, own: Mapping[str, str], **options: Any) -> aiohttp.ClientResponse:
+        async def attempt(**common: Any) -> aiohttp.ClientResponse:
+            response = await self._session().request(method, allow_redirects=False, **options, **common)
+            if response.status == 401:
+                response.close()
+                raise Declined(401)
+            return response
+
+        return await self._logged_in(attempt, path, own)
+
+    async def _logged_in(self, attempt: Callable[..., Awaitable[T]], path: str, own: Mapping[str, str]) -> T:
+        """Credentials that are refused may only have expired, so they are fetched anew, once."""
+        server = self.server
+        headers = [*own.items(), *(header for header in server.headers if header[0] not in own)]
+        options = {"url": server.url + path, "proxy": None if self._is_socks else server.proxy}
+        options["server_hostname"] = server.tls_name if server.url.startswith("https") else None
+        used = await self.login.headers()
+        try:
+            return await attempt(headers=headers + used, **options)
+        except Declined as error:
+            if error.status != 401 or (fresh := await self.login.headers(refused=used)) == used:
+                raise
+        return await attempt(headers=headers + fresh, **options)
+
+    def _session(self) -> aiohttp.ClientSession:
+        """It belongs to the event loop, and ends with that at the latest."""
+        if not self._open:
+            options: dict[str, Any] = {"ssl": self.server.tls, "limit": 0}  # each gang's channel holds a connection
+            connector = _through_socks(self.server, options) if self._is_socks else aiohttp.TCPConnector(**options)
+            session = aiohttp.ClientSession(
+                connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=_FOR_UPGRADES
+            )
+            self._open = session, asyncio.create_task(_close_when_cancelled(session))
+        return self._open[0]
+
+
+def _through_socks(server: Server, options: dict[str, Any]) -> aiohttp.BaseConnector:
+    from aiohttp_socks import ProxyConnector
+
+    return ProxyConnector.from_url(str(server.proxy).replace("socks5h:", "socks5:", 1), **options)
+
+
+async def _close_when_cancelled(session: aiohttp.ClientSession) -> None:
+    try:
+        await asyncio.Future()
+    finally:
+        await session.close()
+
+
+@contextlib.contextmanager
+def _as_connection_errors() -> Iterator[None]:
+    try:
+        yield
+    except Declined:
+        raise
+    except aiohttp.ClientResponseError as error:  # its own text has the URL, and a proxy's may hold a password
+        raise ConnectionError(f"{error.status} {error.message}") from None
+    except Exception as error:  # several libraries lie below, and each breaks in its own way
+        cause = error.__cause__ if isinstance(error, aiohttp.ClientConnectorError) and error.__cause__ else error
+        raise ConnectionError(str(cause) or type(cause).__name__) from None
