@@ -1,7 +1,8 @@
 """Times the operator on suspended JobSets of 5 Jobs, beside making their Jobs and Services directly.
 
-Both sides use the same client and the same number of workers. A side's time runs from its first request until a watch
-has shown every Job. It installs the JobSet CRD on the cluster that GANGFLOW_TEST_CLUSTER names, and needs Linux.
+Both sides make the same objects, with the same client and the same number of workers. A side's time runs from its first
+request until a watch has shown every Job. It installs the JobSet CRD on the cluster that GANGFLOW_TEST_CLUSTER names,
+and needs Linux.
 """
 
 import argparse
@@ -80,7 +81,8 @@ def direct(space, count, _):
     async def make(api, children):
         assert not await decisions.carry_out(api, Decision(0, {}, create=children))
 
-    children = [JobSet().children(JobSet().defaulted(job)) for job in jobsets(space, count)]
+    owners = [space.ask("POST", space.path("JobSet", "", JobSet.api_version), json=it) for it in jobsets(space, count)]
+    children = [JobSet().children(JobSet().defaulted(job)) for job in owners]
     seconds = asyncio.run(until_all_jobs_exist(space, children, make))
     return {"direct, s": seconds}
 

@@ -4,17 +4,17 @@
 running task's variables and working folder.
 """
 
+import _socket  # `socket` and `threading` would double the time of its start
+import _thread
 import os
-import socket
 import sys
-import threading
 import time
 
 
-def connect(path: str) -> socket.socket:
+def connect(path: str) -> _socket.socket:
     deadline = time.monotonic() + 10  # the agent may still be starting
     while True:
-        sock = socket.socket(socket.AF_UNIX)
+        sock = _socket.socket(_socket.AF_UNIX)
         try:
             sock.connect(path)
             return sock
@@ -35,12 +35,12 @@ def copy(source: int, target: int) -> None:
         os._exit(0)
 
 
-def run_beside(sock: socket.socket, command: list[str]) -> None:
+def run_beside(sock: _socket.socket, command: list[str]) -> None:
     import json
 
     hello = b'{"op": "surroundings"}'
     sock.sendall(len(hello).to_bytes(4, "big") + bytes(4) + hello)  # as `gangflow.wire` frames it
-    if not (reply := sock.makefile("rb").read()[8:]):
+    if not (reply := b"".join(iter(lambda: sock.recv(1 << 16), b""))[8:]):
         sys.exit("That rank is not running a task just now.")
     surroundings = json.loads(reply)
     os.chdir(surroundings["cwd"])
@@ -55,5 +55,5 @@ if __name__ == "__main__":
     agent = connect(sys.argv[1])
     if sys.argv[2:]:
         run_beside(agent, sys.argv[2:])
-    threading.Thread(target=copy, args=(0, agent.fileno())).start()
+    _thread.start_new_thread(copy, (0, agent.fileno()))
     copy(agent.fileno(), 1)

@@ -79,6 +79,7 @@ class TaskProcess:
             observing.cancel()
             await self._background.close()
         self._leader.send("done", result=self._result, usage=self._meter.usage())
+        self._workshop.rest(self.assignment)
 
     def go(self, told: Message) -> None:
         environment = told["environment"] | self._workshop.variables
@@ -222,11 +223,8 @@ class TaskProcess:
 
     def _observe(self) -> None:
         """Only a task that lasts pays for this."""
-        self._background.start(self._meter.keep_sampling(self._pids))
+        self._background.start(self._meter.keep_sampling(self._workshop.task_pids))
         self._background.start(self._keep_showing())
-
-    def _pids(self) -> set[int]:
-        return processes.descendants() - {self._forker.pid} if self._forker else set()
 
     async def _keep_showing(self) -> None:
         shown = "", 0
@@ -255,7 +253,7 @@ class TaskProcess:
         if not self._is_ready and self._task:
             self._task.close()  # it is still importing, and ends by itself when it finds nobody here
         while True:
-            tree = processes.descendants() - {self._forker.pid} or processes.group(self._child.pid)
+            tree = self._workshop.task_pids() or processes.group(self._child.pid)
             if not tree and waiting.done():
                 return
             if loop.time() >= deadline:

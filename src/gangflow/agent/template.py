@@ -26,6 +26,7 @@ from gangflow.agent.forkable import can_fork
 from gangflow.flow import loader, seeds
 from gangflow.flow.loader import without_collecting
 
+BLANK = "-"  # in place of a flow's path
 _MAX_DESCRIPTORS = 8
 _ENTRY_MODULES = ("gangflow.task.main", "gangflow.agent.main")  # or each fork would
 _EXIT_HOOKS = {"logging": "shutdown", "multiprocessing.util": "_exit_function"}  # each acts on its own process alone
@@ -45,11 +46,14 @@ def main() -> NoReturn:
     descriptor, path, folder = sys.argv[2:]
     control = socket.socket(fileno=int(descriptor))
     control.set_inheritable(False)
+    if path == BLANK:
+        await_flow(control)
     _load_and_serve(control, path, folder)
 
 
 def await_flow(control: socket.socket) -> NoReturn:
-    """For a fork that is made before the flow is known, which spares a pod the start of a second interpreter."""
+    """For a template that is made before the flow is known, so that no task waits for an interpreter's start."""
+    importlib.import_module(_ENTRY_MODULES[0])
     try:
         told = wire.receive(control)
     except ConnectionError:

@@ -1,6 +1,7 @@
 """What a member needs before it can run a task: the store, the flow's code and a template process."""
 
 import asyncio
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -10,13 +11,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from gangflow.agent import packages
+from gangflow.agent import packages, processes
 from gangflow.agent.config import POD_CODE, AgentConfig, is_in_argo_pod
 from gangflow.agent.forker import Forker
 from gangflow.agent.link import Questions
 from gangflow.agent.output import Pipes
 from gangflow.agent.processes import MemoryGauge
-from gangflow.agent.template import Python
+from gangflow.agent.template import BLANK, Python
 from gangflow.exception import StoreError
 from gangflow.settings import PREFIXES
 from gangflow.spec.gang import Assignment, Program, StoreAddress
@@ -27,12 +28,16 @@ from gangflow.store.runs import RunRecords
 from gangflow.wire import Message
 
 T = TypeVar("T")
+_REST_SECONDS = 0.1
 
 
 class Workshop:
     def __init__(self, config: AgentConfig, pipes: Pipes, forker: Forker | None) -> None:
         """A local agent brings a template that has the flow loaded already, and one in a pod a blank one."""
-        self._config, self.pipes, self._forker = config, pipes, forker
+        self._config, self.pipes = config, pipes
+        self._forker = None if config.in_pod else forker
+        self._blank = forker if config.in_pod else None
+        self._resting: asyncio.TimerHandle | None = None
         self._loaded: tuple[Program, int] | None = None  # with the layout of the code that it came from
         self._store: tuple[StoreAddress, Store] | None = None
         self._opening = asyncio.Lock()
@@ -62,6 +67,8 @@ class Workshop:
         return program["path"] and os.path.join(self.code_folder(program) or "", program["path"])
 
     async def forker(self, assignment: Assignment, records: RunRecords) -> Forker:
+        if self._resting:
+            self._resting.cancel()
         async with self._opening:
             program, layout = assignment["program"], await self._provide_code(assignment, records)
             if self._loaded != (program, layout):
@@ -75,13 +82,16 @@ class Workshop:
             return self._forker
 
     def _load(self, program: Program) -> None:
-        """Into the first template, if that will do. Libraries read their variables at import, or even sooner."""
-        folder = self.code_folder(program)
-        is_read_early = any(not name.startswith(PREFIXES) for name in program["environment"])
-        if self._loaded or program["packages"] or (folder and is_read_early):
+        if self._loaded or program["packages"]:
             self.discard_template()
-        elif folder and self._forker:
-            self._forker.load(self.path(program), folder, program["environment"])
+        if self._blank and self._takes_blank(program):
+            self._forker, self._blank = self._blank, None
+            self._forker.load(self.path(program), POD_CODE, program["environment"])
+        self._discard_blank()
+
+    def _takes_blank(self, program: Program) -> bool:
+        """Libraries read their variables at import, or even sooner."""
+        return not program["packages"] and all(name.startswith(PREFIXES) for name in program["environment"])
 
     async def _provide_code(self, assignment: Assignment, records: RunRecords) -> int:
         if not (code := assignment["program"]["code"]):
@@ -115,10 +125,27 @@ class Workshop:
         is_near = not self._config.in_pod and self._store and not is_bucket(self._store[0])
         return call(*arguments) if is_near else await asyncio.to_thread(call, *arguments)
 
+    def task_pids(self) -> set[int]:
+        return processes.descendants() - {forker.pid for forker in (self._forker, self._blank) if forker}
+
+    def rest(self, assignment: Assignment) -> None:
+        """A pod that is kept warm gets an interpreter ready for the next run's code, once no task follows."""
+        if assignment["policy"]["keep_warm"] and self._config.in_pod and self._takes_blank(assignment["program"]):
+            self._resting = None if self._blank else self._loop.call_later(_REST_SECONDS, self._spawn_blank)
+
     def discard_template(self) -> int:
         """Kill it, and return its exit code."""
         forker, self._forker = self._forker, None
         return forker.close(kill=True) if forker else 0
+
+    def _discard_blank(self) -> None:
+        blank, self._blank = self._blank, None
+        if blank:
+            blank.close(kill=True)
+
+    def _spawn_blank(self) -> None:
+        with contextlib.suppress(OSError):
+            self._blank = Forker.spawn(BLANK, {}, self.pipes.write_ends)
 
     def _ask(self, request: Message) -> Message:
         return asyncio.run_coroutine_threadsafe(self.questions.ask(request), self._loop).result()
@@ -147,7 +174,8 @@ class Workshop:
         if reply["authorities"] and not trusted.cafile:
             os.environ["SSL_CERT_FILE"] = f"{self._config.folder}/authorities.pem"
             Path(os.environ["SSL_CERT_FILE"]).write_text(reply["authorities"], "utf-8")
-            self.discard_template()  # it was forked without that variable
+            self.discard_template()  # they were started without that variable
+            self._discard_blank()
 
 
 def _unpack(archive: bytes, folder: str) -> None:

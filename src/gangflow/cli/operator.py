@@ -39,15 +39,16 @@ def run(
     cluster_domain: str,
 ) -> None:
     """Run the operator, in a pod or here, until Ctrl-C or SIGTERM."""
-    import asyncio
     import logging
+
+    import uvloop
 
     from gangflow.operator.main import Operator, Options
     from gangflow.operator.scope import Scope
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("gangflow").setLevel(logging.INFO)
-    asyncio.run(Operator(Scope.of(kinds, namespace), Options(context, listen, lease_seconds, cluster_domain)).run())
+    uvloop.run(Operator(Scope.of(kinds, namespace), Options(context, listen, lease_seconds, cluster_domain)).run())
 
 
 @operator.command(

@@ -61,6 +61,10 @@ class Api:
     async def get(self, resource: Resource, name: str) -> Object | None:
         return await self.unless(404, "GET", resource.path(None if resource is NODES else self.namespace, name))
 
+    async def has(self, resource: Resource, name: str) -> bool:
+        headers = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
+        return bool(await self.unless(404, "GET", resource.path(self.namespace, name), headers=headers))
+
     async def list(self, resource: Resource, **params: str) -> Object:
         return await self.request("GET", resource.path(self.namespace), params=params)
 

@@ -47,7 +47,7 @@ def _from_files(files: list[Path], name: str | None) -> Connection:
     """As kubectl does it, the first file to define a name wins."""
     known: dict[str, dict[str, Entry]] = {"context": {}, "cluster": {}, "user": {}}
     for file in files:
-        content: dict[str, Any] = next(filter(None, yaml.safe_load_all(file.read_bytes())), {})
+        content: dict[str, Any] = next(filter(None, yaml.load_all(file.read_bytes(), yaml.CSafeLoader)), {})
         name = name or content.get("current-context")
         for kind, entries in known.items():
             for item in content.get(f"{kind}s") or ():

@@ -1,13 +1,16 @@
 """Readies the back ends for a run, and runs its gangs on them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+import contextlib
+import os
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gangflow.backends.base import Backend
 from gangflow.backends.driver import run_gang
 from gangflow.backends.local.backend import LocalBackend
 from gangflow.backends.local.nursery import Nursery
+from gangflow.flow.loader import without_collecting
 from gangflow.scheduler.supervision import Afterwards, end_unattended, supervise
 from gangflow.settings import Settings
 from gangflow.spec import values
@@ -43,9 +46,21 @@ def wants_jobsets(settings: Settings) -> bool | None:
 
 
 def cluster_backend(records: RunRecords, settings: Settings, emit: Emit) -> "KubernetesBackend":
-    from gangflow.backends.kubernetes.backend import KubernetesBackend
+    with without_collecting(), _without_authorities():
+        from gangflow.backends.kubernetes.backend import KubernetesBackend
 
     return KubernetesBackend(records, emit, cluster_timeouts(settings), wants_jobsets(settings))
+
+
+@contextlib.contextmanager
+def _without_authorities() -> Iterator[None]:
+    """aiohttp's import reads every certificate authority twice, for TLS contexts that a launcher never uses: 70 ms."""
+    given, os.environ["SSL_CERT_FILE"] = os.environ.get("SSL_CERT_FILE"), os.devnull
+    try:
+        yield
+    finally:
+        os.environ.pop("SSL_CERT_FILE")
+        os.environ.update({} if given is None else {"SSL_CERT_FILE": given})
 
 
 class Launch:

@@ -4,15 +4,17 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from gangflow.exception import GangflowError
 from gangflow.store import archives
 
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
 SUFFIXES = (".py", ".R", ".RDS")
 MAX_BYTES = 256 << 20
-Rules = list[tuple[Path, GitIgnoreSpec]]
+Rules = list[tuple[Path, "GitIgnoreSpec"]]
 
 
 def package(flow_file: Path, more_suffixes: Sequence[str]) -> bytes:
@@ -61,17 +63,18 @@ def _walk(folder: Path, rules: Rules, ancestors: tuple[Path, ...]) -> Iterator[P
 def _rules_in(folder: Path, name: str = ".gitignore") -> Rules:
     if not (folder / name).is_file():
         return []
+    from pathspec import GitIgnoreSpec
+
+    def is_pattern(line: str) -> bool:
+        """Git passes over a line that it cannot read, such as the `build\\` of a Windows user."""
+        try:
+            GitIgnoreSpec.from_lines([line])
+        except (ValueError, re.error):
+            return False
+        return True
+
     lines = (folder / name).read_text("utf-8-sig", errors="replace").splitlines()
-    return [(folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
-
-
-def _is_pattern(line: str) -> bool:
-    """Git passes over a line that it cannot read, such as the `build\\` of a Windows user."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except (ValueError, re.error):
-        return False
-    return True
+    return [(folder, GitIgnoreSpec.from_lines(filter(is_pattern, lines)))]
 
 
 def _rules_above(root: Path) -> Rules:

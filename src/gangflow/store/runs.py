@@ -59,8 +59,7 @@ class RunRecords:
             records = RunRecords(self.store, self.flow, run["origin"]) if run["origin"] else None
 
     def verdicts(self, task: str) -> list[Verdict]:
-        attempts = sorted(int(name.partition(".")[0]) for name in self.names(f"tasks/{task}") if "verdict" in name)
-        return [self.read(f"tasks/{task}/{attempt}.verdict") for attempt in attempts]
+        return self._verdicts(task, self.names(f"tasks/{task}"))
 
     def begin(self, task: str, start: Start) -> bool:
         return bool(self.claim(f"tasks/{task}/{start['attempt']}.start", start) == start)
@@ -72,8 +71,8 @@ class RunRecords:
     def abandon_open_attempt(self, assignment: Assignment, cause: Cause) -> list[Verdict]:
         """End the attempt whose leader is gone, if there is one, and return all of the task's verdicts."""
         task = assignment["task"]
-        verdicts = self.verdicts(task)
-        if self.store.exists(f"{self.folder}/tasks/{task}/{len(verdicts)}.start.json"):
+        verdicts = self._verdicts(task, names := self.names(f"tasks/{task}"))
+        if f"{len(verdicts)}.start" in names:
             verdicts.append(self.conclude(task, new_verdict(assignment, len(verdicts), cause=cause)))
         return verdicts
 
@@ -82,6 +81,10 @@ class RunRecords:
         names = set(self.names("tasks"))
         begun = (name for name in names if name.endswith(".start") and name[:-5] + "verdict" not in names)
         return {name.partition("/")[0]: self.read(f"tasks/{name}") for name in sorted(begun)}
+
+    def _verdicts(self, task: str, names: list[str]) -> list[Verdict]:
+        attempts = sorted(int(name.partition(".")[0]) for name in names if "verdict" in name)
+        return [self.read(f"tasks/{task}/{attempt}.verdict") for attempt in attempts]
 
 
 def new_verdict(

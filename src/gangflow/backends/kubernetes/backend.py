@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from gangflow.agent.config import POD_WORK
 from gangflow.agent.packages import digest
 from gangflow.backends.base import Listener
-from gangflow.backends.kubernetes import obstore_wheel
 from gangflow.backends.kubernetes.crew import PodCrew
 from gangflow.backends.kubernetes.hosts import NOBODY, Hosts, name_of, named_after
 from gangflow.backends.kubernetes.pool import Idle, Pool, idle_seconds
@@ -60,7 +59,8 @@ class KubernetesBackend:
                 site.has_jobsets = await site.accepts_jobset(render(gangs[0], None, True, self._timeouts)[0])
             elif gangs:
                 site.has_jobsets = bool(self._jobset)
-            await all_of(self._try_out(site, gang) for gang in here)
+            unlike = {json.dumps(self._nameless(site, gang)): gang for gang in reversed(here)}
+            await all_of(self._try_out(site, gang) for gang in reversed(unlike.values()))
         await self._hosts.recall()
         if self.shares_pods:
             self._inherit(samples[0].about["user"])
@@ -147,7 +147,7 @@ class KubernetesBackend:
     def _kind(self, site: Site, gang: Gang) -> str:
         """Equal for gangs that can use each other's pods, and empty for one whose pods are its own."""
         pods, task = [pod_of(role) for role in gang.roles], gang.assignment
-        objects = self._render(site, named_after(gang, NOBODY)._replace(about={}))
+        objects = self._nameless(site, gang)
         is_queued = QUEUE_LABEL in objects[0]["metadata"]["labels"]
         is_cleanable = f'"mountPath": "{POD_WORK}/' not in json.dumps(objects) and not any(map(has_tmpfs, pods))
         if is_queued or gang.secrets or not is_cleanable or not all(pod.reuse for pod in pods):
@@ -161,6 +161,9 @@ class KubernetesBackend:
     def _render(self, site: Site, gang: Gang) -> list[Object]:
         return render(gang, site.api.namespace, site.has_jobsets and bool(gang.assignment["framework"]), self._timeouts)
 
+    def _nameless(self, site: Site, gang: Gang) -> list[Object]:
+        return self._render(site, named_after(gang, NOBODY)._replace(about={}))
+
     async def _try_out(self, site: Site, gang: Gang) -> None:
         try:
             for root in (item for item in self._render(site, gang) if item["kind"] in ("Job", "JobSet")):
@@ -173,6 +176,8 @@ class KubernetesBackend:
                 ) from None
 
     async def _ship_obstore(self, request: Message) -> Message:
+        from gangflow.backends.kubernetes import obstore_wheel
+
         async with self._shipping:
             return await asyncio.to_thread(obstore_wheel.shipment, request["platform"])
 

@@ -139,7 +139,7 @@ class Site:
         self._informers.append((what, mirror(self.api, resource, on_change, **selectors)))
 
     async def _provide_source(self) -> None:
-        if not await self.api.get(kube.CONFIGMAPS, source.name()):
+        if not await self.api.has(kube.CONFIGMAPS, source.name()):
             await self.api.create(kube.CONFIGMAPS, source.config_map())
 
 
