@@ -92,6 +92,8 @@ class Leader:
                     replacing.cancel()  # it is back, before any launcher has heard
                 if message["had"] and not self._assignment:
                     self._accept(message["had"])
+                else:
+                    self._forewarn([seat])
             case "beat":
                 seat.status = {key: message[key] for key in message.keys() - {"op", "body"}}
             case "ask":
@@ -137,6 +139,13 @@ class Leader:
         elif not self._is_working:
             self._assignment, self._is_working, self._next = assignment, True, None
             self._background.start(self._work(assignment))
+            self._forewarn(self.seats.all())
+
+    def _forewarn(self, seats: list[Seat]) -> None:
+        """Pods that are up early load the code while the others start."""
+        if self._config.in_pod and self._is_working and not self._attempt and not self.seats.is_complete():
+            for seat in seats:
+                seat.link.send("expect", assignment=self._assignment)
 
     async def _work(self, assignment: Assignment) -> None:
         try:

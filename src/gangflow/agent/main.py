@@ -131,7 +131,5 @@ class Agent:
                     link.send("surroundings", environment={**os.environ, **process.environment}, cwd=process.cwd)
                 case "ask" if process:
                     await process.relay(hello, link)
-                case "address":
-                    link.send("address", address=os.environ["GANGFLOW_POD_IP"])
                 case "witness":
                     link.send("witness", has_lost_leader=self._member.has_lost_leader)

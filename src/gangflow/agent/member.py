@@ -69,6 +69,8 @@ class Member:
                     self._assignment = message["assignment"]
                     self.process = TaskProcess(self._config, self._workshop, leader, message, self.changes)
                     self._background.start(self._run(self.process, leader))
+                case "expect" if not self.process:
+                    self._background.start(self._workshop.get_ready(message["assignment"]))
                 case "reply":
                     self._workshop.questions.answer(message)
                 case "stack":

@@ -127,4 +127,4 @@ class Seats:
             wanted = rank not in self._by_rank and peer["id"] not in self.obituaries
             if wanted and (link := await links.call(peer["host"], peer["port"], self._config.token)):
                 await self.serve(link)
-            await asyncio.sleep(0.02 if tries < 25 else 0.1)  # one that has just started is about to listen
+            await asyncio.sleep(0.02 if tries < 100 else 0.1)  # one that has just started is about to listen

@@ -60,6 +60,10 @@ class Workshop:
                 self._store = address, await asyncio.to_thread(opening) if is_bucket(address) else opening()
         return RunRecords(self._store[1], assignment["flow"], assignment["run"])
 
+    async def get_ready(self, assignment: Assignment) -> None:
+        with contextlib.suppress(StoreError, packages.PackagesError, OSError):  # the attempt meets it again, and tells
+            await self.forker(assignment, await self.records(assignment))
+
     def code_folder(self, program: Program) -> str | None:
         return POD_CODE if program["code"] else None
 

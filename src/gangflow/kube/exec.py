@@ -17,15 +17,15 @@ async def execute(
     api: Api,
     pod: str,
     command: Sequence[str],
-    read: Callable[[], Awaitable[bytes]],
+    read: Callable[[], Awaitable[bytes]] | None,
     write: Callable[[int, bytes], Awaitable[None]],
 ) -> int:
     """Feed the command what `read` gives, and `write` its output. Raises ConnectionError if the stream breaks."""
     params = [("container", "main"), *(("command", part) for part in command)]
-    params += [(stream, "true") for stream in ("stdin", "stdout", "stderr")]
+    params += [(stream, "true") for stream in ("stdout", "stderr", *["stdin"] * bool(read))]
     async with api.client.websocket(PODS.path(api.namespace, f"{pod}/exec"), params, _PROTOCOLS) as socket:
 
-        async def feed() -> int:
+        async def feed(read: Callable[[], Awaitable[bytes]]) -> int:
             while data := await read():
                 await socket.send_bytes(b"\0" + data)
             if socket.protocol == _PROTOCOLS[0]:
@@ -40,7 +40,7 @@ async def execute(
                     await write(frame[0], frame[1:])
             raise ConnectionError("the exec stream has ended")
 
-        return await first_of(feed(), drain())
+        return await (first_of(feed(read), drain()) if read else drain())
 
 
 def _exit_code(status: dict[str, object]) -> int:

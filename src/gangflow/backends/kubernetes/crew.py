@@ -195,6 +195,8 @@ class PodCrew:
         if uid in self._down and self._down[uid].gone:
             return
         self._pods[uid] = pod
+        if node := pod["spec"].get("nodeName"):
+            self._site.about_node(node)  # so that it is known when the pod is up
         cause = status.end_of(pod, self._events_of(uid), deleted, self._is_suspended())
         if cause and cause["kind"] in ("no_python", "refused"):
             self._tell(Hopeless(self._placed(pod, cause)))
@@ -212,14 +214,12 @@ class PodCrew:
             self._background.start(self._greet(pod))
 
     async def _greet(self, pod: Object) -> None:
-        """A pod's status, with its address, comes up to a second after the Event of its start. Its agent knows now."""
+        """A pod's status, with its address, comes up to a second after the Event of its start. The pod knows now."""
         if status.node_of(pod) == 0 and self._nproc == 1:
             return self._note_up(pod, "")  # nobody is told where the leader is
         with contextlib.suppress(ConnectionError):
-            async with self.visit(pod["metadata"]["uid"]) as link:
-                link.send("address")
-                if reply := await link.receive():
-                    self._note_up(pod, reply["address"])
+            if address := await door.address(self._api, pod["metadata"]["name"], self._pod.executable):
+                self._note_up(pod, address)
 
     def _note_up(self, pod: Object, address: str) -> None:
         if (uid := pod["metadata"]["uid"]) not in self._up and uid not in self._down:
@@ -228,7 +228,7 @@ class PodCrew:
             self._background.start(self._report_up(pod, address))
 
     async def _report_up(self, pod: Object, address: str) -> None:
-        about = await self._site.about_node(pod["spec"]["nodeName"])
+        about = await asyncio.shield(self._site.about_node(pod["spec"]["nodeName"]))
         about = {**about, "kubernetes-context": self._api.context or ""}
         if self._objects[0]["kind"] == "JobSet":
             about["kubernetes-jobset-name"] = self._name

@@ -17,6 +17,18 @@ def command(executable: str, folder: str) -> list[str]:
     return [executable, "-I", "-S", source.DOOR, f"{folder}/{DOOR}"]
 
 
+async def address(api: Api, pod: str, executable: str) -> str:
+    """The pod's own, without a wait for its agent. Empty if it does not tell."""
+    told = bytearray()
+
+    async def write(stream: int, data: bytes) -> None:
+        told.extend(data if stream == STDOUT else b"")
+
+    asking = [executable, "-I", "-S", "-c", "import os; print(os.environ['GANGFLOW_POD_IP'])"]
+    code = await execute(api, pod, asking, None, write)
+    return "" if code else told.decode(errors="replace").strip().rpartition("\n")[2]  # a wrapper may speak first
+
+
 @contextlib.asynccontextmanager
 async def visit(api: Api, pod: str, executable: str, folder: str) -> AsyncIterator[Link]:
     """If the stream breaks, the link ends, and leaving the block raises ConnectionError."""

@@ -77,7 +77,7 @@ class Site:
                 if gang in _gangs_of(item, [gang]):
                     self.watchers[gang](what, item, False)
 
-    async def about_node(self, name: str) -> dict[str, str]:
+    def about_node(self, name: str) -> "asyncio.Task[dict[str, str]]":
         """Empty for a user who may not read nodes."""
 
         async def read() -> dict[str, str]:
@@ -88,7 +88,7 @@ class Site:
 
         if name not in self._nodes:
             self._nodes[name] = self._background.start(read())
-        return await asyncio.shield(self._nodes[name])
+        return self._nodes[name]
 
     def discard(self, resource: Resource, root: Object) -> None:
         """Delete a gang while the run goes on. Its name is free again only when its pods are gone."""
