@@ -15,12 +15,16 @@ Message = dict[str, Any]
 
 
 def encode(message: Message) -> bytes:
-    body = message.get("body", b"")
+    return b"".join((head(message), message.get("body", b"")))
+
+
+def head(message: Message) -> bytes:
+    """All that comes before the body."""
     text = json.dumps({key: value for key, value in message.items() if key != "body"}).encode()
-    return b"".join((HEADER.pack(len(text), len(body)), text, body))
+    return HEADER.pack(len(text), len(message.get("body", b""))) + text
 
 
-def decode(text: bytes, body: bytes) -> Message:
+def decode(text: bytes | bytearray, body: bytes | bytearray) -> Message:
     return {**json.loads(text.decode()), "body": body}
 
 

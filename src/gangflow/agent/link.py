@@ -37,8 +37,10 @@ class Link:
 
     def send(self, op: str, /, **fields: Any) -> None:
         """Never blocks or fails: the reading side finds out that a link has ended."""
-        if not self._writer.is_closing():
-            self._writer.write(wire.encode({**fields, "op": op}))
+        message, body = {**fields, "op": op}, fields.get("body", b"")
+        for part in (wire.head(message), memoryview(body)) if len(body) > _READ else (wire.encode(message),):
+            if not self._writer.is_closing():
+                self._writer.write(part)
 
     async def drain(self) -> None:
         with contextlib.suppress(OSError):
@@ -91,14 +93,14 @@ class Link:
         self.abort()
         return False
 
-    async def _read(self, size: int) -> bytes:
-        parts = []
-        while size:  # in pieces, so that a large message on a slow link counts as a sign of life
-            parts.append(await self._reader.read(size))
-            if not parts[-1]:
+    async def _read(self, size: int) -> bytearray:
+        whole = bytearray()
+        while len(whole) < size:  # in pieces, so that a large message on a slow link counts as a sign of life
+            if not (part := await self._reader.read(min(size - len(whole), _READ))):
                 raise EOFError
-            size, self._missed = size - len(parts[-1]), 0
-        return b"".join(parts)
+            whole += part
+            self._missed = 0
+        return whole
 
 
 class InnerLink(Link):

@@ -1,6 +1,5 @@
 """Loads an artifact away from its flow, where the classes of the flow's file are no longer in `__main__`."""
 
-import io
 import pickle
 import sys
 from collections.abc import Iterator
@@ -28,7 +27,7 @@ def load(records: RunRecords, name: str, ref: Ref) -> Any:
             )
 
     try:
-        return Blobs(records.store).load(ref, lambda data, buffers=(): Unpickler(_Reader(data), buffers=buffers).load())
+        return Blobs(records.store).load(ref, Unpickler)
     except (ImportError, AttributeError, TypeError, ValueError, pickle.UnpicklingError) as error:
         raise GangflowError(
             f"The artifact '{name}' ({ref['type']}) cannot be loaded under Python {sys.version.split()[0]}: {error}. "
@@ -41,15 +40,3 @@ def _modules_of(flow: str, base: type[FlowSpec]) -> Iterator[str]:
         if subclass.__name__ == flow:
             yield subclass.__module__
         yield from _modules_of(flow, subclass)
-
-
-class _Reader(io.RawIOBase):
-    """Unlike BytesIO, it makes no copy of a large pickle."""
-
-    def __init__(self, data: bytes | bytearray) -> None:
-        self._rest = memoryview(data)
-
-    def readinto(self, buffer: Any) -> int:
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size

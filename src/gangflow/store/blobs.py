@@ -5,12 +5,15 @@ chunks. So no request is large, nothing needs a multipart upload, and every chun
 """
 
 import binascii
+import collections
+import contextlib
 import hashlib
+import io
 import itertools
 import json
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,11 +50,14 @@ class Blobs:
         pickle.Pickler(stream, protocol=5, buffer_callback=in_band).dump(value)
         return self._seal(stream, arrays, f"{type(value).__module__}.{type(value).__qualname__}")
 
-    def load(self, ref: Ref, loads: Callable[..., Any] = pickle.loads) -> Any:
+    def load(self, ref: Ref, unpickler: type[pickle.Unpickler] = pickle.Unpickler) -> Any:
+        """The pickle is read as its chunks arrive, and so is never in memory beside the value."""
         if "inline" in ref:
-            return loads(self._inline(ref))
-        pickled, *arrays = map(self._gather, self._index(ref))
-        return loads(pickled, buffers=arrays)
+            return unpickler(io.BytesIO(self._inline(ref))).load()
+        pickled, *arrays = self._index(ref)
+        buffers = [self._gather(chunks) for chunks in arrays]
+        with contextlib.closing(_overlapped(self._get, [sha for sha, _ in pickled])) as chunks:
+            return unpickler(io.BufferedReader(_Reader(chunks)), buffers=buffers).load()
 
     def write(self, parts: Iterable[bytes]) -> Ref:
         """Store plain bytes."""
@@ -107,7 +113,8 @@ class Blobs:
         return list(json.loads(self._get(ref["sha"])))
 
     def _scatter(self, array: memoryview) -> Chunks:
-        return _overlapped(self.put_chunk, [array[start : start + CHUNK] for start in range(0, len(array), CHUNK)])
+        parts = [array[start : start + CHUNK] for start in range(0, len(array), CHUNK)]
+        return list(_overlapped(self.put_chunk, parts))
 
     def _gather(self, chunks: Chunks) -> bytearray:
         offsets = [0, *itertools.accumulate(size for _, size in chunks)]
@@ -116,7 +123,7 @@ class Blobs:
         def fill(number: int) -> None:
             memoryview(whole)[offsets[number] : offsets[number + 1]] = self._get(chunks[number][0])
 
-        _overlapped(fill, range(len(chunks)))
+        list(_overlapped(fill, range(len(chunks))))
         return whole
 
     def _get(self, sha: str) -> bytes:
@@ -148,20 +155,38 @@ class Blobs:
         return data
 
 
-def _overlapped(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """One chunk is hashed while others travel."""
+def _overlapped(work: Callable[[T], R], items: Sequence[T]) -> Generator[R, None, None]:
+    """The results, in order. One chunk is hashed while others travel."""
     if len(items) < 2:
-        return [work(item) for item in items]
+        yield from map(work, items)
+        return
     from concurrent.futures import ThreadPoolExecutor
 
-    pool = ThreadPoolExecutor(_IN_FLIGHT)
+    pool, left = ThreadPoolExecutor(_IN_FLIGHT), iter(items)
     try:
-        results = list(pool.map(work, items))
-    except BaseException:
+        begun = collections.deque(pool.submit(work, item) for item in itertools.islice(left, _IN_FLIGHT))
+        while begun:
+            result = begun.popleft().result()
+            begun.extend(pool.submit(work, item) for item in itertools.islice(left, 1))
+            if not begun:
+                pool.shutdown()  # a reader may never ask again, and no thread is to outlive the work
+            yield result
+    finally:
         pool.shutdown(wait=False, cancel_futures=True)  # a timeout must not wait for a store that hangs
-        raise
-    pool.shutdown()
-    return results
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = chunks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(rest))
+        buffer[:size], self._rest = rest[:size], rest[size:]
+        return size
 
 
 class _Stream:
