@@ -1,6 +1,7 @@
 import itertools
 import pickle
 import random
+import threading
 import tracemalloc
 
 import numpy
@@ -73,6 +74,20 @@ def test_a_large_array_is_stored_and_loaded_with_no_second_copy(blobs, monkeypat
     assert numpy.array_equal(loaded["array"], array)
     assert peak_of_dump < 0.25 * array.nbytes
     assert peak_of_load < 1.25 * array.nbytes
+
+
+def test_large_bytes_are_loaded_with_no_second_copy_and_leave_no_thread(blobs, monkeypatch):
+    monkeypatch.setattr(module, "CHUNK", 1 << 19)
+    data, threads = random.Random(0).randbytes(16 << 20), threading.active_count()
+    ref = blobs.dump(data)
+    tracemalloc.start()
+    try:
+        loaded = blobs.load(ref)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert loaded == data and peak < 1.25 * len(data)
+    assert threading.active_count() <= threads
 
 
 @pytest.mark.parametrize(

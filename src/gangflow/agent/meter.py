@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from gangflow.spec.records import RankUsage
 
-_SAMPLE_SECONDS = 1.0
+_SAMPLE_SECONDS, _SAMPLED_RANKS = 1.0, 64
+_CORES = os.cpu_count()
 
 
 class Meter:
@@ -40,7 +41,8 @@ class Meter:
         seconds = max((self._ended or time.monotonic()) - self._began, 0)
         return {"seconds": round(seconds, 4), "memory": self._memory, "cores": round(self._cores, 2)}
 
-    async def keep_sampling(self, pids: Callable[[], set[int]]) -> None:
+    async def keep_sampling(self, pids: Callable[[], set[int]], neighbours: int) -> None:
+        """The more ranks share the machine, the less often."""
         cpu, sampled, memory_due = 0.0, 0.0, 0.0
         while True:
             tree, now = pids(), time.monotonic()
@@ -54,10 +56,10 @@ class Meter:
                 spent = time.process_time()
                 together = await asyncio.to_thread(sum, (_bytes(pid, "smaps_rollup", b"Pss:") for pid in tree))
                 self._memory, memory_due = max(self._memory, together), now + 100 * (time.process_time() - spent)
-            await asyncio.sleep(_SAMPLE_SECONDS)
+            await asyncio.sleep(_SAMPLE_SECONDS * max(1, neighbours / _SAMPLED_RANKS))
 
     def _note_cores(self, cores: float) -> None:
-        self._cores = max(self._cores, min(cores, os.cpu_count() or cores))
+        self._cores = max(self._cores, min(cores, _CORES or cores))
 
 
 def _cpu_seconds(pid: int) -> float:

@@ -72,6 +72,9 @@ class Output:
             rest = rest.removesuffix(next(filter(rest.endswith, starts), b""))
         return overwritten(rest.decode(errors="replace"))[:_LONGEST_BAR].strip()
 
+    async def until_bar(self) -> bool:
+        return await self._changes.until(lambda: any(b"\r" in rest for rest in self._partial.values()))
+
     def end(self) -> None:
         """No process is left to write more."""
         self._ended = True
@@ -91,6 +94,7 @@ class Output:
             for descriptor in self._streams:
                 await self._take(descriptor, self._read(descriptor))
             if self.bytes_read > before:
+                self._changes.notify()
                 await asyncio.sleep(0)
             elif was_ended:
                 break
@@ -113,6 +117,7 @@ class Output:
         """Keep storing until all is stored. A failure counts only at the end: the next round may succeed."""
         spool = self._unstored
         while True:
+            await self._changes.until(lambda: self._read_out or spool.start < spool.end)
             is_last = await self._changes.until(lambda: self._read_out, _STORE_EVERY_SECONDS)
             with contextlib.suppress(*[StoreError] * (not is_last)):
                 while spool.start < spool.end:

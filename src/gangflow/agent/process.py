@@ -203,6 +203,7 @@ class TaskProcess:
                 case "uploaded":
                     self._uploaded += message["bytes"]
                     self._upload_ends = time.monotonic() + _UPLOAD_PAUSE_SECONDS
+                    self._changes.notify()
                 case "hide":
                     self._output.hide(message["values"])
                 case "progress":
@@ -223,7 +224,8 @@ class TaskProcess:
 
     def _observe(self) -> None:
         """Only a task that lasts pays for this."""
-        self._background.start(self._meter.keep_sampling(self._workshop.task_pids))
+        neighbours = self.assignment["nproc" if self._config.in_pod else "size"]
+        self._background.start(self._meter.keep_sampling(self._workshop.task_pids, neighbours))
         self._background.start(self._keep_showing())
 
     async def _keep_showing(self) -> None:
@@ -233,6 +235,8 @@ class TaskProcess:
                 self._uploaded = 0
             if shown != (shown := (self._output.bar(), self._uploaded)):
                 self._leader.send("doing", bar=shown[0], uploaded=shown[1])
+            if shown == ("", 0):  # hundreds of quiet ranks on one machine must not keep it busy
+                await first_of(self._output.until_bar(), self._changes.until(lambda: self._uploaded))
             await asyncio.sleep(watching_seconds(self.assignment["size"]))
 
     async def _send_lines(self, lines: list[Line]) -> None:
