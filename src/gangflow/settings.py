@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
 
 from gangflow.exception import GangflowError
@@ -79,14 +78,14 @@ class Settings:
     def load(cls) -> "Settings":
         sources: dict[str, Mapping[str, Any]] = {ENVIRONMENT: os.environ}
         from_environment = cls(sources)
-        home = Path(from_environment.get("HOME", str, "~/.metaflowconfig")).expanduser()
+        home = os.path.expanduser(from_environment.get("HOME", str, "~/.metaflowconfig"))
         profile = from_environment.get("PROFILE", str, "")
-        global_file = home / (f"config_{profile}.json" if profile else "config.json")
-        if profile and not global_file.is_file():
+        global_file = os.path.join(home, f"config_{profile}.json" if profile else "config.json")
+        if profile and not os.path.isfile(global_file):
             raise GangflowError(f"The profile '{profile}' needs {global_file}. Create it, or unset METAFLOW_PROFILE.")
         local = nearest_folder(".metaflow")
-        files = [local / "config.json", global_file] if local else [global_file]
-        return cls(sources | {str(file): _read(file) for file in files if file.is_file()})
+        files = [f"{local}/config.json", global_file] if local else [global_file]
+        return cls(sources | {file: _read(file) for file in files if os.path.isfile(file)})
 
     def find(self, name: str) -> Found | None:
         keys = variables(name)
@@ -124,15 +123,16 @@ class Settings:
             raise GangflowError("Your user name is unknown. Set GANGFLOW_USER.") from None
 
 
-def nearest_folder(name: str) -> Path | None:
+def nearest_folder(name: str) -> str | None:
     """The folder of that name in the working directory, or in the closest one above it."""
-    here = Path.cwd()
-    return next((parent / name for parent in (here, *here.parents) if (parent / name).is_dir()), None)
+    parts = os.getcwd().split("/")
+    return next(filter(os.path.isdir, ("/".join([*parts[:end], name]) for end in range(len(parts), 0, -1))), None)
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read(file: str) -> dict[str, Any]:
     try:
-        data = file.read_bytes()
+        with open(file, "rb") as opened:
+            data = opened.read()
         content = json.loads(data) if data.strip() else {}
     except (OSError, ValueError, RecursionError) as error:
         raise GangflowError(f"The config file {file} cannot be read as JSON: {error}") from None

@@ -11,6 +11,7 @@ from pathlib import Path
 from gangflow.agent import processes
 from gangflow.agent.config import DOOR, AgentConfig
 from gangflow.agent.forker import Child, Exit, Forker
+from gangflow.agent.gauge import Memory
 from gangflow.agent.link import Link
 from gangflow.agent.meter import Meter
 from gangflow.agent.output import Output
@@ -59,7 +60,7 @@ class TaskProcess:
         self._is_ready = self._stopping = False
         self._terminated: set[int] = set()
         self._checkpoints = self._asking = 0
-        self._memory: processes.Memory | None = None  # at the last heartbeat
+        self._memory: Memory | None = None  # at the last heartbeat
         self._kills_before = self._gauge.kills()
         self._meter = Meter()
         self._uploaded, self._upload_ends = 0, 0.0

@@ -1,4 +1,4 @@
-"""What the operating system knows of a task's processes: who descends from whom, and their memory."""
+"""What the operating system knows of a task's processes: who descends from whom, and how to end them."""
 
 import contextlib
 import ctypes
@@ -7,8 +7,6 @@ import resource
 import signal
 import sys
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import NamedTuple
 
 libc = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -108,40 +106,3 @@ def send(signal_number: int, pids: Iterable[int]) -> None:
 def shell_code(code: int) -> int:
     """From Python's exit code, which is negative for a signal."""
     return 128 - code if code < 0 else code
-
-
-class Memory(NamedTuple):
-    used: int | None
-    limit: int | None
-
-
-class MemoryGauge:
-    """Reads this process's memory cgroup, of either version."""
-
-    def __init__(self) -> None:
-        self._files: list[Path] = []
-        with contextlib.suppress(OSError):
-            groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-            if "memory" in groups:
-                root, group = Path("/sys/fs/cgroup/memory"), groups["memory"]
-                names = ("memory.usage_in_bytes", "memory.limit_in_bytes", "memory.oom_control")
-            else:
-                root, group = Path("/sys/fs/cgroup"), groups.get("", "/")
-                names = ("memory.current", "memory.max", "memory.events")
-            folder = root / group.lstrip("/")
-            self._files = [(folder if folder.is_dir() else root) / name for name in names]  # a container sees its own
-
-    def read(self) -> Memory:
-        try:
-            used, limit = (file.read_bytes().strip() for file in self._files[:2])
-            return Memory(int(used), int(limit) if limit.isdigit() and int(limit) < 2**60 else None)
-        except (OSError, ValueError):
-            return Memory(None, None)
-
-    def kills(self) -> int:
-        """How many processes the kernel has killed here for lack of memory."""
-        try:
-            events = self._files[2].read_bytes().split()
-            return int(events[events.index(b"oom_kill") + 1])
-        except (OSError, ValueError, IndexError):
-            return 0

@@ -14,9 +14,9 @@ from typing import TypeVar
 from gangflow.agent import packages, processes
 from gangflow.agent.config import POD_CODE, AgentConfig, is_in_argo_pod
 from gangflow.agent.forker import Forker
+from gangflow.agent.gauge import MemoryGauge
 from gangflow.agent.link import Questions
 from gangflow.agent.output import Pipes
-from gangflow.agent.processes import MemoryGauge
 from gangflow.agent.template import BLANK, Python
 from gangflow.exception import StoreError
 from gangflow.settings import PREFIXES

@@ -3,10 +3,8 @@
 import inspect
 import json
 import os
-import pkgutil
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
@@ -107,11 +105,13 @@ def _config(name: str, options: Mapping[str, Any], file: str | None, value: Any)
 
 
 def _read(where: str, path: str | os.PathLike[str], encoding: str | None, otherwise: str = "") -> str | bytes:
-    file = Path(path).expanduser()
+    path_here = os.path.join(os.getcwd(), os.path.expanduser(path))
     try:
-        return file.read_text(encoding).removeprefix("\ufeff") if encoding else file.read_bytes()
+        with open(path_here, "r" if encoding else "rb", encoding=encoding) as file:
+            content: str | bytes = file.read()
+        return content.removeprefix("\ufeff") if isinstance(content, str) else content
     except OSError as error:
-        raise GangflowError(f"{where}: {file.absolute()} cannot be read: {error.strerror}.") from None
+        raise GangflowError(f"{where}: {path_here} cannot be read: {error.strerror}.") from None
     except UnicodeError:
         raise GangflowError(f"{where}: {path} is not {encoding} text. Save it as that{otherwise}.") from None
     except LookupError:
@@ -119,6 +119,8 @@ def _read(where: str, path: str | os.PathLike[str], encoding: str | None, otherw
 
 
 def _parsed(where: str, content: str | bytes, parser: Callable[[Any], Any] | str) -> Any:
+    import pkgutil
+
     try:
         return (pkgutil.resolve_name(parser) if isinstance(parser, str) else parser)(content)
     except Exception as error:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from gangflow.backends.local.nursery import Nursery
@@ -57,7 +56,7 @@ class Invocation:
 
     def plan(self, specs: Sequence[str], local: bool) -> Plan:
         uses_uv = (self.given["environment"] or self.settings.get("DEFAULT_ENVIRONMENT", values.text, "")) == "uv"
-        of_project = packages.from_project(Path(self.path)) if uses_uv else None
+        of_project = packages.from_project(self.path) if uses_uv else None
         of_flow = flow_options(self.flow, self.configs)
         return plan_steps(self.graph, self.configs, specs, self.settings, local, of_flow, of_project)
 

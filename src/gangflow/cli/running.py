@@ -6,7 +6,6 @@ import os
 import sys
 import time
 from collections.abc import Container, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -135,6 +134,8 @@ class Running:
         return asyncio.run(launcher.run(gangs.samples(), plan.notices, walk, call_hooks))
 
     def _stored_code(self, records: RunRecords) -> Ref:
+        from pathlib import Path
+
         from gangflow.scheduler.package import package
 
         return Blobs(records.store).write([package(Path(self._invocation.path), self._invocation.suffixes())])
@@ -215,10 +216,11 @@ def check_run_id_file(options: Mapping[str, Any]) -> None:
 
 def announce(records: RunRecords, invocation: Invocation, options: Mapping[str, Any]) -> None:
     """Tell whoever has started this command which run it made."""
-    if file := options.get("run_id_file"):
-        Path(file).write_text(records.id)
-    if file := options.get("runner_attribute_file"):
-        Path(file).write_text(json.dumps({"flow": records.flow, "run": records.id, "store": invocation.store}) + "\n")
+    attributes = json.dumps({"flow": records.flow, "run": records.id, "store": invocation.store})
+    for option, text in (("run_id_file", records.id), ("runner_attribute_file", f"{attributes}\n")):
+        if options.get(option):
+            with open(options[option], "w") as file:
+                file.write(text)
 
 
 def _shape(graph: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:

@@ -3,7 +3,6 @@
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gangflow.exception import GangflowError
@@ -13,6 +12,8 @@ from gangflow.spec.gang import Packages
 from gangflow.store.runs import RunRecords
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from gangflow.agent.packages import Platform
     from gangflow.spec.pod import Pod
 
@@ -52,23 +53,25 @@ def _specs(packages: Mapping[str, str]) -> list[str]:
     return [name + "==" * version[:1].isalnum() + version.removeprefix("*") for name, version in versions]
 
 
-def from_project(flow_file: Path) -> Packages:
+def from_project(flow_file: str) -> Packages:
+    from pathlib import Path
+
     from gangflow.packages.pypi import export_lock
 
-    for folder in flow_file.parents:
+    for folder in (folders := Path(flow_file).parents):
         if (folder / "uv.lock").is_file():
             return {**_NOTHING, "pylock": export_lock(folder), "folder": str(folder)}
-    raise GangflowError(f"--environment=uv needs a uv.lock in or above {flow_file.parent}. Make one with `uv lock`.")
+    raise GangflowError(f"--environment=uv needs a uv.lock in or above {folders[0]}. Make one with `uv lock`.")
 
 
-def from_requirements(file: Path) -> Packages:
+def from_requirements(file: "Path") -> Packages:
     from gangflow.packages.pypi import without_logins
 
     lines = [without_logins(line) for line in _lines(file, 0)]
     return {**_NOTHING, "pypi": lines, "is_isolated": False, "folder": str(file.absolute().parent)}
 
 
-def _lines(file: Path, depth: int) -> Iterator[str]:
+def _lines(file: "Path", depth: int) -> Iterator[str]:
     """With those of the files that it includes, so that a change in any of them is seen."""
     if depth > _MAX_NESTING:
         raise GangflowError(f"{file} is included {_MAX_NESTING} deep, most likely by itself. Remove that -r.")

@@ -14,12 +14,14 @@ import json
 import os
 import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gangflow.exception import StoreError
 from gangflow.spec.records import Ref
 from gangflow.store.base import Bytes, Store
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 SHARED, TRASH = "blobs", "trash"
 CHUNK = 8 << 20
@@ -72,7 +74,7 @@ class Blobs:
         else:
             yield from (self._get(sha) for sha, _ in self._index(ref)[0])
 
-    def read_to(self, ref: Ref, target: Path) -> None:
+    def read_to(self, ref: Ref, target: "Path") -> None:
         """The file appears whole. Local ranks share a folder, and may all restore to one path."""
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".{os.urandom(8).hex()}")
