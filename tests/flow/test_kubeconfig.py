@@ -1,17 +1,25 @@
 """What a kubeconfig says reaches the API server, which here is a stand-in on loopback."""
 
 import asyncio
+import base64
 import contextlib
+import datetime
 import http.server
 import json
 import os
 import socket
 import ssl
+import sys
 import threading
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from gangflow import GangflowError
+from gangflow.backends.kubernetes import access
+from gangflow.kube.api import JOBS, PODS, SECRETS, Api
 from gangflow.kube.config import connect
 from support import flows
 
@@ -22,7 +30,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         self.server.requests.append(self)
-        reply = json.dumps({"status": {"allowed": b'"exec"' not in body}}).encode()
+        reply = json.dumps({"status": {"allowed": b'"exec"' not in body, "resourceRules": self.server.rules}}).encode()
         self.send_response(401 if "expired" in self.headers.get("Authorization", "") else 200)
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
@@ -35,7 +43,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.requests, server.rules, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
         server.socket.listen(64)  # the permissions are asked for all at once
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -169,6 +177,80 @@ def test_a_clusters_tls_server_name_is_asked_for(configure):
         with pytest.raises(ConnectionError):
             post()
     assert names == ["api.test"]
+
+
+def self_signed(host):
+    """A certificate and its key, as PEM."""
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string(f"CN={host}")
+    span = datetime.datetime(2000, 1, 1), datetime.datetime(2100, 1, 1)
+    made = x509.CertificateBuilder(name, name, key.public_key(), 1, *span)
+    made = made.add_extension(x509.SubjectAlternativeName([x509.DNSName(host)]), False).sign(key, hashes.SHA256())
+    pem = serialization.Encoding.PEM
+    return made.public_bytes(pem), key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+@pytest.mark.parametrize("form", ["data", "files", "files saved on Windows"])
+def test_the_server_and_the_user_prove_themselves_by_certificates(project, configure, server, form):
+    (theirs, their_key), (ours, our_key) = self_signed("api.test"), self_signed("me")
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cadata=ours.decode())
+    tls.load_cert_chain(project.write("server.pem", theirs + their_key))
+    tls.verify_mode, tls.verify_flags = ssl.CERT_REQUIRED, ssl.VERIFY_DEFAULT
+    server.socket = tls.wrap_socket(server.socket, server_side=True)
+
+    def field(name, pem):
+        if form == "data":
+            return {f"{name}-data": base64.b64encode(pem).decode()}
+        return {
+            name: str(project.write(name, pem if form == "files" else b"\xef\xbb\xbf" + pem.replace(b"\n", b"\r\n")))
+        }
+
+    cluster = {"server": server.url.replace("http", "https"), "tls-server-name": "api.test"}
+    user = field("client-certificate", ours) | field("client-key", our_key)
+    configure(cluster | field("certificate-authority", theirs), user)
+    post()
+    for doubted in (cluster, cluster | field("certificate-authority", self_signed("api.test")[0])):
+        configure(doubted, user)
+        with pytest.raises(ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
+            post()
+    configure(cluster | {"insecure-skip-tls-verify": True}, user)
+    post()
+    configure(cluster | {"insecure-skip-tls-verify": True}, {})
+    with pytest.raises(ConnectionError):
+        post()
+    assert len(server.requests) == 2
+
+
+def test_only_the_permissions_that_no_rule_shows_are_asked_about(configure, server):
+    configure({"server": server.url}, {})
+    server.rules += [
+        {"verbs": ["*"], "apiGroups": ["batch"], "resources": ["jobs"]},
+        {"verbs": ["get"], "apiGroups": [""], "resources": ["pods"]},
+        {"verbs": ["get"], "apiGroups": ["*"], "resources": ["*"], "resourceNames": ["only-this"]},
+    ]
+    needed = [("create", JOBS, ""), ("get", PODS, ""), ("get", PODS, "exec"), ("get", SECRETS, "")]
+
+    async def ask():
+        return await access.missing(Api(connect(None), None, print), needed)
+
+    assert asyncio.run(ask()) == ["get pods/exec"]
+    assert [request.path.rpartition("subject")[2] for request in server.requests] == [
+        "rulesreviews",
+        *["accessreviews"] * 2,
+    ]
+
+
+def test_the_launcher_keeps_its_certificate_authorities(project):
+    code = """if True:
+        import os, ssl
+        from gangflow.scheduler import launch
+        from gangflow.settings import Settings
+        launch.cluster_backend(None, Settings({}), print)
+        print(os.environ["SSL_CERT_FILE"], ssl.create_default_context().cert_store_stats()["x509"])
+    """
+    file = str(project.write("authority.pem", self_signed("authority")[0]))
+    assert project.command(sys.executable, "-c", code, env={"SSL_CERT_FILE": file}).wait().stdout == f"{file} 1\n"
 
 
 @pytest.mark.parametrize(

@@ -121,4 +121,4 @@ def _tls(cluster: Entry, user: Entry) -> ssl.SSLContext:
 def _pem(entry: Entry, key: str) -> bytes:
     if f"{key}-data" in entry:
         return base64.b64decode(entry[f"{key}-data"])
-    return Path(entry[key]).read_bytes() if key in entry else b""
+    return Path(entry[key]).read_text("utf-8-sig").encode() if key in entry else b""
