@@ -135,7 +135,7 @@ class Workshop:
     def rest(self, assignment: Assignment) -> None:
         """A pod that is kept warm gets an interpreter ready for the next run's code, once no task follows."""
         if assignment["policy"]["keep_warm"] and self._config.in_pod and self._takes_blank(assignment["program"]):
-            self._resting = None if self._blank else self._loop.call_later(_REST_SECONDS, self._spawn_blank)
+            self._resting = self._loop.call_later(_REST_SECONDS, self._spawn_blank)
 
     def discard_template(self) -> int:
         """Kill it, and return its exit code."""
@@ -149,7 +149,7 @@ class Workshop:
 
     def _spawn_blank(self) -> None:
         with contextlib.suppress(OSError):
-            self._blank = Forker.spawn(BLANK, {}, self.pipes.write_ends)
+            self._blank = self._blank or Forker.spawn(BLANK, {}, self.pipes.write_ends)
 
     def _ask(self, request: Message) -> Message:
         return asyncio.run_coroutine_threadsafe(self.questions.ask(request), self._loop).result()
