@@ -178,8 +178,8 @@ def test_a_pod_that_is_up_early_loads_the_code_while_another_waits(project, own_
     project.write("helper.py", "import os\nVALUE = 1\nif 'GANGFLOW_POD_IP' in os.environ: open('/tmp/imported', 'x')")
     run = project.start("run")
     run.wait_for("1 of 2 pods running")
-    (pod,) = [pod["metadata"]["name"] for pod in own_cluster.get("pods") if pod["status"]["phase"] == "Running"]
-    eventually(lambda: "imported" in own_cluster.kubectl("exec", pod, "--", "ls", "/tmp"))
+    (pod,) = eventually(lambda: own_cluster.get("pods", "--field-selector=status.phase=Running"))
+    eventually(lambda: "imported" in own_cluster.kubectl("exec", pod["metadata"]["name"], "--", "ls", "/tmp"))
     own_cluster.add_capacity("node1", scarce, 2)
     assert run.wait().result[0] == 1  # a second import would have failed
 
