@@ -26,7 +26,8 @@ from support.project import Project
 
 def measure(row, options):
     """By side, its measurements."""
-    warmups, repetitions = (0, min(3, options.repetitions)) if row.is_long else (options.warmups, options.repetitions)
+    warmups, usual = (0, 3) if row.is_long else (options.warmups, 5)
+    repetitions = options.repetitions or usual
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         project = stack.enter_context(contextlib.closing(Project(folder)))
         project.env["GANGFLOW_DATASTORE_SYSROOT_LOCAL"] = folder
@@ -55,13 +56,13 @@ def show(*cells):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)}; all by default")
-    parser.add_argument("-n", "--repetitions", type=int, default=5, help="of each side (default: 5; long rows: 3)")
+    parser.add_argument("-n", "--repetitions", type=int, help="of each side (default: 5; long rows: 3)")
     parser.add_argument("--warmups", type=int, default=1, help="uncounted repetitions before those (default: 1)")
     parser.add_argument("--metaflow-python", default=sys.executable, help="a Python that has Metaflow")
     options = parser.parse_args()
     if unknown := [name for name in options.rows if name not in ROWS]:
         parser.error(f"there is no row {unknown[0]}; choose from {', '.join(ROWS)}")
-    if options.repetitions < 1 or options.warmups < 0:
+    if (options.repetitions is not None and options.repetitions < 1) or options.warmups < 0:
         parser.error("give 1 or more repetitions, and 0 or more warmups")
 
     machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"

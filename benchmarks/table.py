@@ -9,7 +9,7 @@ class Row(NamedTuple):
     peer: str | None
     at_most: float  # times the peer's median; with no peer, the limit of every measurement
     unit: str
-    is_long: bool  # at most 3 repetitions, and no warm-up
+    is_long: bool  # 3 repetitions by default, and no warm-up
 
 
 class Unavailable(Exception):
