@@ -73,12 +73,15 @@ def test_a_pod_that_is_always_killed_is_replaced_until_the_limit(project, where)
     assert "backoffLimit (3) is used up" in done.stderr and "after 3 attempts" in done.stderr
 
 
-def test_a_restarted_containers_output_is_whole(project, where, tmp_path):
+def test_a_restarted_containers_output_is_whole(project, where, tmp_path, request):
     code = f"""
         life = os.path.exists("{tmp_path}/failed") + 1
         open("{tmp_path}/failed", "w")
         for n in range(3000):
             print(life, n, "ż" * (20_000 if n == 7 else 1))
+        if life == 2:  # with its end, Kubernetes deletes the first one's log
+            sys.stdout.flush()
+            wait_for("{tmp_path}/seen")
         print(life, "without a line end", end="")
         sys.exit(2 - life)
     """
@@ -86,7 +89,13 @@ def test_a_restarted_containers_output_is_whole(project, where, tmp_path):
     pod = template(container(code, "jax", volumeMounts=mount), volumes=[{"name": "state", "emptyDir": {}}])
     job = training("JAXJob", {"Worker": {"template": pod}}, restart="OnFailure")
     lines = [*(f"{n} {'ż' * (20_000 if n == 7 else 1)}" for n in range(3000)), "without a line end"]
-    for done in (project.tool("run", save(project, job), *where), project.tool("logs", "job")):
+    run, seen = project.launch(save(project, job), *where), tmp_path / "seen"
+    run.wait_for(r"\] (1 without a line end|2 2999)", count=2)
+    if where:  # the container may end before `touch` is reported to have
+        request.getfixturevalue("cluster").kubectl("exec", "job-worker-0", "--", "touch", seen, check=False)
+    else:
+        seen.touch()
+    for done in (run.wait(), project.tool("logs", "job")):
         for life in (1, 2):
             assert re.findall(rf"(?m)^\S+ \[job-worker-0\] {life} (.*)$", done.stdout) == lines
 

@@ -4,7 +4,7 @@ import asyncio
 import collections
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import NamedTuple
 
 from gangflow.agent.output import LONGEST_LINE
@@ -81,13 +81,17 @@ class Journal:
                 del unstored[: len(batches)]
 
 
-async def whole_lines(chunks: AsyncIterator[bytes], is_complete: bool = True) -> AsyncIterator[list[bytes]]:
-    """A last line without its line end is given only if the stream `is_complete`."""
+async def whole_lines(
+    chunks: AsyncIterator[bytes], hold: Callable[[bytes], None] | None = None
+) -> AsyncIterator[list[bytes]]:
+    """A last line without its line end goes to `hold` instead, if there is one."""
     rest = b""
     async for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")
         if len(rest) >= LONGEST_LINE:
             lines, rest = [*lines, rest], b""
         yield lines
-    if rest and is_complete:
+    if rest and hold:
+        hold(rest)
+    elif rest:
         yield [rest]

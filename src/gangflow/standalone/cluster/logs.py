@@ -3,56 +3,80 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 from gangflow.kube.api import PODS, Api
 from gangflow.kube.client import Declined
 from gangflow.manifests.objects import Object, container_statuses, dig, name_of, uid_of
 from gangflow.standalone.journal import Journal, Source, whole_lines
-from gangflow.waiting import Changes
+from gangflow.waiting import Changes, all_of
 
 _STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) (.*)", re.DOTALL)
 _IDLE_SECONDS = 60  # a silent connection may be a dead one
+_PAUSE_SECONDS = 0.3
 
 
 class Follower:
-    """The kubelet stamps each line to the nanosecond, so the spans of time that were read tell which lines are new."""
+    """The kubelet stamps each line to the nanosecond, so the spans of time that were read tell which lines are new.
+
+    It deletes a life's log as soon as the next life ends, so nothing that was read can be counted on to come again.
+    """
 
     def __init__(self, api: Api, pod: Object, container: str, journal: Journal, changes: Changes) -> None:
         self._api, self._container, self._journal, self._changes = api, container, journal, changes
         self.pod, self.is_deleted = pod, False
-        self._spans: dict[bytes, bytes] = {}  # from a first stamp to the last
+        self._spans: dict[object, tuple[bytes, bytes]] = {}  # by request, the first and last stamp of its new lines
+        self._newest = b""
+        self._held: dict[bytes, tuple[Source, bytes]] = {}  # by stamp, lines with no line end, which may be cut ones
         self._earlier = self._ended = 0  # lives that were read as the previous one, and to their end
-        self._is_reading = False
+        self._reading = 0
 
     @property
     def is_behind(self) -> bool:
         """Whether a life has ended that is not read to its end."""
         if self.is_deleted:
-            return self._is_reading
-        return self._earlier < self._restarts or (self._has_ended and self._ended <= self._restarts)
+            return bool(self._reading or self._held)
+        return self._earlier < self._restarts or self._lacks_end
 
     async def follow(self) -> None:
-        while True:
-            await self._changes.until(
-                lambda: self.is_deleted or self.is_behind or dig(self._status, "state", "running")
-            )
-            if self.is_deleted:
-                return
-            restarts, is_live, self._is_reading = self._restarts, not self.is_behind, True
-            try:
-                if self._earlier < restarts:
-                    await self._read(restarts - 1, previous="true")
-                    self._earlier = restarts
-                else:
-                    since = {"sinceTime": max(self._spans.values()).decode()} if self._spans else {}
-                    await self._read(restarts, **since, **({"follow": "true"} if is_live else {}))
-                    self._ended = restarts + (not is_live)
-            except OSError:
-                is_live = True  # so as to pause
-            self._is_reading = False
-            self._changes.notify()
-            await asyncio.sleep(0.3 * is_live)
+        """The previous life has its own request, since one that follows may have reached the next life and stay."""
+        await all_of([self._follow_previous(), self._follow_current()])
+        self._settle()
+
+    async def _follow_previous(self) -> None:
+        while await self._wait_for(lambda: self._earlier < self._restarts):
+            restarts = self._restarts
+            if has_read := await self._try_to_read(restarts - 1, previous="true"):
+                self._earlier = restarts
+            self._settle()
+            await asyncio.sleep(_PAUSE_SECONDS * (not has_read))
+
+    async def _follow_current(self) -> None:
+        def is_due() -> bool:
+            return self._earlier >= self._restarts and bool(self._lacks_end or dig(self._status, "state", "running"))
+
+        while await self._wait_for(is_due):
+            restarts, is_live = self._restarts, not self._lacks_end
+            since = {"sinceTime": self._newest.decode()} if self._newest else {}
+            if has_read := await self._try_to_read(restarts, **since, **({"follow": "true"} if is_live else {})):
+                self._ended = restarts + (not is_live)
+            self._settle()
+            await asyncio.sleep(_PAUSE_SECONDS * (is_live or not has_read))
+
+    async def _wait_for(self, condition: Callable[[], bool]) -> bool:
+        """False once the pod is deleted."""
+        await self._changes.until(lambda: self.is_deleted or condition())
+        return not self.is_deleted
+
+    def _settle(self) -> None:
+        """A held line is all there is of it, once its life will not be read again."""
+        for stamp, (source, line) in list(self._held.items()):
+            if self.is_deleted or source.restarts < max(self._earlier, self._ended):
+                del self._held[stamp]
+                if self._is_new(stamp, request := object()):
+                    self._note(stamp, request)
+                    self._journal.write(source, "stdout", [line])
+        self._changes.notify()
 
     @property
     def _status(self) -> Object:
@@ -63,26 +87,47 @@ class Follower:
         return int(self._status.get("restartCount", 0))
 
     @property
-    def _has_ended(self) -> bool:
+    def _lacks_end(self) -> bool:
+        """Whether the current life has ended, and is not read to its end."""
         state = "lastState" if dig(self._status, "state", "waiting") else "state"
-        return bool(dig(self._status, state, "terminated"))
+        return bool(dig(self._status, state, "terminated")) and self._ended <= self._restarts
 
-    async def _read(self, restarts: int, **params: str) -> None:
-        source = Source(name_of(self.pod), uid_of(self.pod), self._container, restarts)
-        known, first, is_new = list(self._spans.items()), None, False
-        newest = max(self._spans.values(), default=b"")
+    async def _try_to_read(self, restarts: int, **params: str) -> bool:
+        self._reading += 1
+        try:
+            await self._read(Source(name_of(self.pod), uid_of(self.pod), self._container, restarts), params)
+        except OSError:
+            return False
+        finally:
+            self._reading -= 1
+        return True
+
+    async def _read(self, source: Source, params: dict[str, str]) -> None:
+        def hold(line: bytes) -> None:
+            if stamped := _STAMPED.fullmatch(line):
+                self._held[stamped[1]] = source, stamped[2]
+
+        request, is_new = object(), False
         async with contextlib.aclosing(self._chunks(params)) as chunks:
-            async for lines in whole_lines(chunks, is_complete="follow" not in params):
+            async for lines in whole_lines(chunks, hold if "follow" in params else None):
                 fresh = []
                 for line in lines:  # one without a stamp goes on from a very long one, or is the kubelet's complaint
                     if stamped := _STAMPED.fullmatch(line):
                         stamp, line = stamped.groups()
-                        first = first or stamp
-                        self._spans[first] = max(stamp, self._spans.get(first, stamp))
-                        is_new = stamp > newest or not any(start <= stamp <= end for start, end in known)
+                        if is_new := self._is_new(stamp, request):
+                            self._note(stamp, request)
                     if is_new:
                         fresh.append(line)
                 self._journal.write(source, "stdout", fresh)
+
+    def _is_new(self, stamp: bytes, request: object) -> bool:
+        """Within one request no line comes twice, though stamps may repeat, or step back between the two streams."""
+        others = (span for key, span in self._spans.items() if key is not request)
+        return stamp > self._newest or not any(first <= stamp <= last for first, last in others)
+
+    def _note(self, stamp: bytes, request: object) -> None:
+        first, last = self._spans.get(request, (stamp, stamp))
+        self._spans[request], self._newest = (min(first, stamp), max(last, stamp)), max(self._newest, stamp)
 
     async def _chunks(self, params: dict[str, str]) -> AsyncGenerator[bytes, None]:
         path = PODS.path(self._api.namespace, f"{name_of(self.pod)}/log")
