@@ -22,6 +22,7 @@ spec:
                 - |
                   import torch
                   import torch.distributed as dist
+                  import torch.distributed.nn  # if imported later, it keeps the group alive, which can abort the exit
 
                   dist.init_process_group("gloo")
                   rank, size = dist.get_rank(), dist.get_world_size()
@@ -42,6 +43,7 @@ spec:
                   assert all(torch.equal(mine, theirs) for theirs in everyones)
                   print(f"rank {rank} of {size} has the weights {[round(w) for w in mine.tolist()]}")
                   dist.barrier()
+                  del model  # it holds the group too
                   dist.destroy_process_group()
     Worker:
       replicas: 2

@@ -4,10 +4,12 @@ Fine-tunes the last block of distilgpt2 with Hugging Face's Trainer. Kill a rank
 """
 
 import argparse
+import gc
 import hashlib
 import os
 from pathlib import Path
 
+import torch.distributed.nn  # if imported later, it keeps the group alive, whose threads can abort the exit
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 parser = argparse.ArgumentParser()
@@ -46,3 +48,8 @@ losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entr
 assert len(losses) == options.steps and losses[-1] < losses[0] / 2, losses
 digest = hashlib.sha256(b"".join(weights.detach().numpy().tobytes() for weights in block.parameters())).hexdigest()
 print(f"The loss fell from {losses[0]:.2f} to {losses[-1]:.2f}, and this rank has the weights {digest[:12]}")
+
+del trainer  # it holds the group too, in a cycle
+gc.collect()
+if torch.distributed.is_initialized():
+    torch.distributed.destroy_process_group()

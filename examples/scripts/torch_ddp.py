@@ -6,6 +6,7 @@ An ordinary script for torchrun.
 import os
 
 import torch
+import torch.distributed.nn  # if imported later, it keeps the group alive, whose threads can abort the exit
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 

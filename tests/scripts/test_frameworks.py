@@ -56,6 +56,7 @@ def test_a_command_that_starts_accelerate_itself(project, launch):
         import accelerate, torch
         state = accelerate.Accelerator()
         print("The sum is", state.reduce(torch.tensor(10.0**state.process_index), "sum").item())
+        state.end_training()  # or Gloo's threads can abort the exit
     """)
     accelerate = "python3", "-m", "accelerate.commands.launch", "--cpu"
     assert agreed(launch("--nodes", 2, "--", *accelerate, "train.py"), r"The sum is (11\.0)") == 2
