@@ -14,6 +14,7 @@ from support.manifests import entry, jobset, save
 CLIENTS = Path(sys.prefix, "clients", "bin")
 JOBSETS = "JobSet", "jobset.x-k8s.io/v1alpha2"
 METAFLOW = """
+    import socket, time
     from metaflow import FlowSpec, current, kubernetes, parallel, step
 
     class Gang(FlowSpec):
@@ -25,7 +26,13 @@ METAFLOW = """
         @parallel
         @step
         def train(self):
-            self.seen = current.parallel.node_index, current.parallel.main_ip
+            self.seen = rank, leader = current.parallel.node_index, current.parallel.main_ip
+            # The ranks must meet: Metaflow's control task waits for no worker, and its host name ends with it.
+            if rank == 0:
+                socket.create_server(("", 29500)).accept()
+            else:
+                while socket.socket().connect_ex((leader, 29500)):
+                    time.sleep(0.1)
             self.next(self.join)
 
         @step
