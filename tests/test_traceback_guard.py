@@ -7,7 +7,7 @@ import pytest
 
 import gangflow
 from gangflow.gang.agent.config import POD_CODE, POD_WORK
-from gangflow.gang.backends.kubernetes.source import ARCHIVE, CONNECT_SCRIPT
+from gangflow.gang.backends.kubernetes.source import ARCHIVE, CONNECT_SCRIPT, FIRST_PART
 from support.project import our_frames
 
 PACKAGE = Path(gangflow.__file__).parent
@@ -26,7 +26,7 @@ def test_it_sees_every_file_of_the_package(root):
     assert our_frames("\n".join(map(frame, paths))) == paths
 
 
-@pytest.mark.parametrize("path", [CONNECT_SCRIPT, f"{ARCHIVE}/__main__.py"])
+@pytest.mark.parametrize("path", [CONNECT_SCRIPT, f"{FIRST_PART}/__main__.py"])
 def test_it_sees_a_pods_entry_points(path):
     assert our_frames(frame(path)) == [path]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from gangflow.core.causes import AGENT_DONE
-from gangflow.gang.backends.kubernetes.source import ARCHIVE
+from gangflow.gang.backends.kubernetes.source import FIRST_PART
 from gangflow.kube import pod_status
 
 
@@ -24,8 +24,8 @@ def end_of(arguments, **terminated):
 
 
 def test_exit_code_0_is_an_entrypoints_fault_only_if_it_was_to_start_an_agent_and_none_has_said_so():
-    assert end_of(["python3", ARCHIVE], exitCode=0)["kind"] == "no_python"
-    assert end_of(["python3", ARCHIVE], exitCode=0, message=AGENT_DONE)["kind"] != "no_python"
+    assert end_of(["python3", FIRST_PART], exitCode=0)["kind"] == "no_python"
+    assert end_of(["python3", FIRST_PART], exitCode=0, message=AGENT_DONE)["kind"] != "no_python"
     assert end_of(["train.py"], exitCode=0)["kind"] != "no_python"
 
 

@@ -33,7 +33,7 @@ MARK = "GANGFLOW_TEST_PROJECT"  # in the environment of every process that a pro
 _PACKAGE = Path(gangflow.__file__).parent
 _OUR_FOLDERS = (
     re.escape(f"{_PACKAGE}/"),
-    "/gangflow/source/",  # in a gang's pods
+    "/gangflow/(source|work/gangflow.zip)/",  # in a gang's pods
     "/gangflow/work/source/(gangflow/|__main__)",  # in a driver's pod and Argo's
     ".*/(site|dist)-packages/gangflow/",
 )

@@ -89,15 +89,15 @@ def unattended_pod(gang: Gang, boot: Boot, module: str, labels: Object) -> Objec
     spec = template["spec"]
     (main,) = [it for it in spec["containers"] if it["name"] == "main"]
 
-    # The source comes from the store, and not from the ConfigMap that agents use.
-    spec["volumes"] = [it for it in spec["volumes"] if it.get("configMap", {}).get("name") != source.name()]
+    # The source comes from the store, and not from the ConfigMaps that agents use.
+    spec["volumes"] = [it for it in spec["volumes"] if it["name"] != source.VOLUME]
     main["volumeMounts"] = [it for it in main["volumeMounts"] if it["mountPath"] != source.FOLDER]
     if boot.secret:
         spec["volumes"].append({"name": "gangflow-private", "secret": {"secretName": boot.secret}})
         main["volumeMounts"].append({"name": "gangflow-private", "mountPath": _PRIVATE_FOLDER})
     spec["initContainers"] = [*spec.get("initContainers", ()), _fetch_container(pod, boot, main)]
 
-    # `stacks` and `exec` reach an agent's control socket through a program that they expect in the ConfigMap's place.
+    # `stacks` and `exec` reach an agent's control socket through a program that they expect in the ConfigMaps' place.
     (work,) = [it["name"] for it in main["volumeMounts"] if it["mountPath"] == POD_WORK]
     control_mount = {"name": work, "mountPath": source.CONNECT_SCRIPT, "subPath": f"{SOURCE}/{source.CONNECT_SOURCE}"}
     main["volumeMounts"] = [*main["volumeMounts"], control_mount]

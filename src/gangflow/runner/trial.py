@@ -91,7 +91,7 @@ class TrialRun:
 
     @contextlib.asynccontextmanager
     async def _private_source(self) -> AsyncIterator[None]:
-        """Use a ConfigMap of its own, and delete it. A run may have begun to count on the shared one."""
+        """Use ConfigMaps of its own, and delete them. A run may have begun to count on the shared ones."""
         async with connected(self.pod.context, self.pod.namespace) as api:
             may_delete = await api.may("delete", CONFIGMAPS)
             if may_delete:
@@ -100,7 +100,8 @@ class TrialRun:
                 yield
             finally:
                 if may_delete:
-                    await api.delete(CONFIGMAPS, source.name())
+                    for name in source.names():
+                        await api.delete(CONFIGMAPS, name)
 
 
 def _spread(gang: Gang) -> Gang:

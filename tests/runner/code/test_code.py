@@ -119,7 +119,7 @@ def test_a_flow_imports_and_opens_the_same_in_warm_pods(project, python, cluster
         run = project.command(python, "flows/flow.py", "--include", "data", "run", "--keep-warm", "60s")
         file, (*read, ours, address) = run.wait().results
         assert (file, read) == ("/gangflow/work/code/finder/code/by_finder/cli.py", [text, text])
-        assert ours.startswith("/gangflow/source/")
+        assert ours.startswith("/gangflow/work/gangflow.zip/")
         seen.append(address)
     assert seen[0] == seen[1]
 

@@ -34,7 +34,7 @@ async def check(findings: Findings, api: Api, asked: Gang, small: Gang, as_jobse
     limits = await _listed(api, quotas.RESOURCE)
     objects = {"jobs.batch": 1, "services": 1, "secrets": 1, "jobsets.jobset.x-k8s.io": int(as_jobset)}
     with ignoring(ApiError):
-        objects["configmaps"] = int(not await api.has(CONFIGMAPS, source.name()))
+        objects["configmaps"] = sum([not await api.has(CONFIGMAPS, name) for name in source.names()])
 
     def weighed(gang: Gang) -> tuple[list[str], QuotaUse]:
         pod = SizedPod(_template(in_queue(gang, default))["spec"], ranges or ())

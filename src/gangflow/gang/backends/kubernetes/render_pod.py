@@ -117,7 +117,7 @@ def _container(
     sources: list[Object] = [{"secretRef": {"name": name}} for name in pod.secrets]
     for number, name in enumerate(assignment["kubernetes_secrets"]):
         sources.append({"secretRef": {"name": name}, "prefix": prefix_in_pods(number)})
-    command = [_literal(part) for part in (pod.executable, source.ARCHIVE, argument)]
+    command = [_literal(part) for part in (pod.executable, source.FIRST_PART, argument)]
     container = {
         "name": "main",
         "image": pod.image,
@@ -221,7 +221,7 @@ def _volumes(pod: Pod, is_gang: bool, token_secret: str | None) -> dict[str, tup
         return {"emptyDir": _present({"medium": "Memory", "sizeLimit": size})}, {"mountPath": path}
 
     volumes: dict[str, tuple[Object, Object]] = {
-        "gangflow-source": ({"configMap": {"name": source.name()}}, {"mountPath": source.FOLDER}),
+        source.VOLUME: (source.volume(), {"mountPath": source.FOLDER}),
         "gangflow-work": ({"emptyDir": {}}, {"mountPath": POD_WORK}),
     }
     if token_secret:

@@ -87,7 +87,8 @@ class NamespaceSession:
         self._watch(Watched.WARNING, kube.EVENTS, fieldSelector="type=Warning")
         if fast_start.MAX_PODS:
             self._watch(Watched.START, kube.EVENTS, fieldSelector=fast_start.EVENT_SELECTOR)
-        await all_of([self._provide_source(), *(informer.sync() for _, informer in self._informers)])
+        providing = map(self._provide_source, source.names())
+        await all_of([*providing, *(informer.sync() for _, informer in self._informers)])
         self.api.outlast_outages()
         self.is_open = True
         for _, informer in self._informers:
@@ -177,9 +178,9 @@ class NamespaceSession:
             labels = labels_of(await self.api.get(kube.NODES, name) or {})
         return {key: labels[label] for label, key in _NODE_LABELS.items() if label in labels}
 
-    async def _provide_source(self) -> None:
-        if not await self.api.has(kube.CONFIGMAPS, source.name()):
-            await self.api.create(kube.CONFIGMAPS, source.config_map())
+    async def _provide_source(self, name: str) -> None:
+        if not await self.api.has(kube.CONFIGMAPS, name):
+            await self.api.create(kube.CONFIGMAPS, source.config_map(name))
 
 
 def _is_part(item: Object, gang: str) -> bool:
