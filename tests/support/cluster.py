@@ -3,11 +3,16 @@
 import contextlib
 import ctypes
 import fcntl
+import functools
 import json
 import os
 import subprocess
 import tempfile
 from pathlib import Path
+
+import httpx2
+from lightkube import KubeConfig
+from lightkube.config import client_adapter
 
 from support.project import eventually
 
@@ -20,6 +25,18 @@ MXNET_IMAGE = os.environ.get("GANGFLOW_TEST_MXNET_IMAGE", "local.test/mxnet:1" i
 # Each node of the test cluster claims the machine's cores, so pods ask for little.
 SMALL = {"GANGFLOW_KUBERNETES_CPU": "0.05", "GANGFLOW_KUBERNETES_MEMORY": "512", "GANGFLOW_KUBERNETES_DISK": "100"}
 _CLONE_NEWNET = 0x40000000
+# The kinds that tests list most. They are asked for over HTTP, since starting kubectl costs many times the request.
+_COMMON_KINDS = {
+    "pods": ("v1", "Pod"),
+    "services": ("v1", "Service"),
+    "secrets": ("v1", "Secret"),
+    "configmaps": ("v1", "ConfigMap"),
+    "events": ("v1", "Event"),
+    "resourcequotas": ("v1", "ResourceQuota"),
+    "serviceaccounts": ("v1", "ServiceAccount"),
+    "jobs": ("batch/v1", "Job"),
+    "cronjobs": ("batch/v1", "CronJob"),
+}
 
 
 @contextlib.contextmanager
@@ -55,6 +72,12 @@ def entered():
         yield {key: value for key, value in variables.items() if key in ("PATH", "KUBECONFIG") or key[:4] == "AWS_"}
 
 
+@functools.cache
+def _flat_config(path, kubeconfig):
+    command = ["kubectl", "config", "view", "--flatten", "--minify", "-o", "json"]
+    return subprocess.check_output(command, env=os.environ | {"PATH": path, "KUBECONFIG": kubeconfig})
+
+
 class Namespace:
     """A namespace of its own, which the project's kubeconfig and settings then point to."""
 
@@ -64,9 +87,11 @@ class Namespace:
         self.project, self.variables = project, variables
         self.name = f"{self.prefix}-{os.urandom(4).hex()}"
         self._undo = contextlib.ExitStack()
-        self.kubectl("create", "namespace", self.name)
-        self.config = json.loads(self.kubectl("config", "view", "--flatten", "--minify", "-o", "json"))
+        self.config = json.loads(_flat_config(variables["PATH"], variables["KUBECONFIG"]))
         self.config["contexts"][0]["context"]["namespace"] = self.name
+        admin = KubeConfig.from_dict(self.config).get()
+        self.http = httpx2.Client(**client_adapter.ConnectionParams(timeout=60).httpx_params(admin))
+        self.ask("POST", "/api/v1/namespaces", json={"metadata": {"name": self.name}})
         self.use(self.config)
         project.env |= SMALL | {"GANGFLOW_KUBERNETES_CONTAINER_IMAGE": IMAGE}
         eventually(lambda: self.get("serviceaccounts"))
@@ -88,8 +113,28 @@ class Namespace:
         assert not check or done.returncode == 0, done.stderr
         return done.stdout
 
-    def get(self, kind, *arguments):
-        return json.loads(self.kubectl("get", kind, *arguments, "-o", "json"))["items"]
+    def ask(self, method, path, **options):
+        response = self.http.request(method, path, **options)
+        assert response.is_success, response.text
+        return response.json()
+
+    def get(self, kinds, *arguments):
+        """The items of `kubectl get KINDS ARGUMENTS`."""
+        plurals = kinds.split(",")
+        if arguments or not all(plural in _COMMON_KINDS for plural in plurals):
+            return json.loads(self.kubectl("get", kinds, *arguments, "-o", "json"))["items"]
+        return [item for plural in plurals for item in self._list(plural)]
+
+    def _collection(self, plural):
+        version, _ = _COMMON_KINDS[plural]
+        return f"/{'api' if version == 'v1' else 'apis'}/{version}/namespaces/{self.name}/{plural}"
+
+    def _list(self, plural, **selectors):
+        version, kind = _COMMON_KINDS[plural]
+        items = self.ask("GET", self._collection(plural), params=selectors)["items"]
+        for item in items:
+            item["metadata"].pop("managedFields", None)  # as kubectl does
+        return [{"apiVersion": version, "kind": kind, **item} for item in items]
 
     def create(self, api_version, kind, name, **fields):
         """An object that is deleted at the end, even if it lies outside the namespace."""
@@ -147,7 +192,8 @@ class Namespace:
         selector = f"batch.kubernetes.io/job-completion-index={rank}"
 
         def running():  # a task may begin before its pod's status says so
-            pods = [pod["metadata"] for pod in self.get("pods", "-l", selector) if pod["status"]["phase"] == "Running"]
+            listed = self._list("pods", labelSelector=selector, fieldSelector="status.phase=Running")
+            pods = [pod["metadata"] for pod in listed]
             return [pod["name"] for pod in pods if "deletionTimestamp" not in pod and f"gf-{step}" in pod["name"]]
 
         (name,) = eventually(running)
@@ -157,7 +203,7 @@ class Namespace:
         """Keep the project's runs in the test cluster's bucket."""
         keys = {key: value for key, value in self.variables.items() if key.startswith("AWS_")}
         endpoint = keys.pop("AWS_ENDPOINT_URL")
-        self.create("v1", "Secret", "s3", stringData=keys)
+        self.ask("POST", self._collection("secrets"), json={"metadata": {"name": "s3"}, "stringData": keys})
         self.project.env |= keys | {
             "METAFLOW_DEFAULT_DATASTORE": "s3",
             "METAFLOW_DATASTORE_SYSROOT_S3": f"s3://test/{self.name}",
@@ -168,5 +214,8 @@ class Namespace:
     def close(self):
         self.project.close()
         self._undo.close()
-        self.kubectl("delete", "jobs,pods", "--all", "--grace-period=1", "--wait=false", check=False)
-        self.kubectl("delete", "namespace", self.name, "--wait=false", check=False)
+        soon = {"gracePeriodSeconds": 1, "propagationPolicy": "Background"}
+        with contextlib.closing(self.http):
+            for plural in ("jobs", "pods"):
+                self.http.delete(self._collection(plural), params=soon)
+            self.http.delete(f"/api/v1/namespaces/{self.name}")

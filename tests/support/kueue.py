@@ -11,7 +11,6 @@ import json
 import ssl
 import subprocess
 import threading
-import time
 
 from gangflow.kube.objects import annotations_of
 from support.kueue_seen import CLUSTER_QUEUES, SEEN
@@ -80,7 +79,6 @@ class Kueue:
         """The Job of that flow or script, once there is one."""
 
         def found():
-            time.sleep(0.3)  # kubectl is too dear to run without a pause
             return [it for it in self._cluster.get("jobs") if annotations_of(it).get("metaflow/flow_name") == flow]
 
         return eventually(found)[0]

@@ -46,12 +46,16 @@ def our_frames(text):
 
 
 def eventually(condition, timeout=60, what=None):
-    """The condition's first true value."""
+    """The condition's first true value. One that is slow to ask is asked less often, to leave the CPU to the work."""
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not true after {timeout} s: {what() if what else condition}"
-        time.sleep(0.05)
-    return value
+    while True:
+        asked = time.monotonic()
+        value = condition()
+        if value:
+            return value
+        answered = time.monotonic()
+        assert answered < deadline, f"still not true after {timeout} s: {what() if what else condition}"
+        time.sleep(min(0.05 + 4 * (answered - asked), 0.5))
 
 
 def processes_with(variable):

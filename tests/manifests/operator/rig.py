@@ -10,8 +10,6 @@ import time
 
 import httpx2
 import yaml
-from lightkube import KubeConfig
-from lightkube.config import client_adapter
 
 from gangflow.kube.actions import resource_of
 from gangflow.kube.objects import dig, name_of, true_condition
@@ -33,20 +31,12 @@ class Space(clusters.Namespace):
     def __init__(self, project, variables):
         super().__init__(project, variables)
         self.remarks = []  # shown with the scenario's result
-        config = KubeConfig.from_dict(self.config).get()
-        self.http = httpx2.Client(**client_adapter.ConnectionParams(timeout=60).httpx_params(config))
-        self._undo.callback(self.http.close)
 
     def path(self, kind, name="", api_version=""):
         return resource_of(kind, api_version).path(self.name, name)
 
     def path_of(self, item):
         return self.path(item["kind"], name_of(item), item["apiVersion"])
-
-    def ask(self, method, path, **options):
-        response = self.http.request(method, path, **options)
-        assert response.is_success, response.text
-        return response.json()
 
     def offer(self, item, **params):
         return self.http.post(self.path(item["kind"], "", item["apiVersion"]), json=item, params=params)
