@@ -282,7 +282,7 @@ class Attempt:
         began = now()
         self._last_progress = began
         while not await self._changes.until(self._is_over, interval):
-            if self._all_returned():
+            if self._all_returned() or self._ranks.any_paused():
                 self._last_progress = now()
             if stall and now() - self._last_progress > stall + BEAT_SECONDS:
                 await self._note_overdue({"kind": "stalled", "message": f"no output or checkpoint for {stall:g} s"})

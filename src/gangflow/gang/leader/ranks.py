@@ -48,6 +48,7 @@ class RankRun:
     usage: RankUsage | None = None
     bar: str = ""
     uploaded: int = 0
+    is_paused: bool = False  # a person holds it, as at a breakpoint, so the gang neither hangs nor stalls
 
     @property
     def has_ended(self) -> bool:
@@ -96,6 +97,9 @@ class Ranks:
 
     def all_in(self, *states: RankState) -> bool:
         return sum(self._counts[state] for state in states) == len(self._ranks)
+
+    def any_paused(self) -> bool:
+        return any(rank.is_paused and not rank.has_ended for rank in self._ranks)
 
     def causes(self) -> list[Cause]:
         """Return the causes of the failed ranks, in their order of arrival."""
