@@ -5,7 +5,7 @@ from typing import Literal, TypedDict
 
 Kind = Literal[
     "exception", "exit_code", "signal", "out_of_memory", "cuda_out_of_memory", "nccl_timeout", "disk_eviction",
-    "timeout", "agent_lost", "peer_lost", "stopped", "store", "packages",
+    "timeout", "data_loader", "agent_lost", "peer_lost", "stopped", "store", "packages",
     "stalled", "pod_deleted", "preempted", "drained", "suspended", "node_lost", "stale_import",
     "image_pull", "no_python", "missing_reference", "refused", "start_timeout", "gang_deleted",
 ]  # fmt: skip
@@ -42,6 +42,7 @@ ADVICE: dict[Kind, str] = {
     "nccl_timeout": "A rank never joined a collective, or the network failed. NCCL_DEBUG=INFO shows which.",
     "disk_eviction": "The step needs more disk: raise disk= in @resources or @kubernetes, or write to a volume claim.",
     "timeout": "Raise @timeout if the work is just slow. If one rank's stack differs, the others were waiting for it.",
+    "data_loader": "Give the DataLoader's workers more memory or more shared_memory, or use fewer of them.",
     "agent_lost": "The process that watches the rank was killed. Add @retry to ride this out, or resume.",
     "peer_lost": "No rank reported a failure of its own. Look for one that returned early, then check the network.",
     "stopped": "Resume the run to go on from where it stopped.",

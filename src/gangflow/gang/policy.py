@@ -183,6 +183,8 @@ def _innocence(cause: Cause) -> int:
         return 3
     if cause["kind"] == "nccl_timeout":
         return 2
+    if cause["kind"] == "data_loader":
+        return 0  # the rank has raised, but its worker was killed
     return 1 if "type" in cause else 0  # raised, or killed
 
 

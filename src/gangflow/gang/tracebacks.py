@@ -14,6 +14,13 @@ from gangflow.exception import GangflowError, StoreError, TimeoutException
 
 _ENTRY = os.path.join(PACKAGE, "task", "main.py")
 _LIMIT = 20_000  # characters; a cause travels in messages and records
+_FRAMES = r"Traceback \(most recent call last\):\n(?:(?: .*)?\n)+"
+# A DataLoader raises its worker's error again, with the original below it.
+_PRINTED = (
+    rf"(?m)^(?P<ignored>Exception ignored .*\n)?{_FRAMES}(?P<name>[\w.]+)(?:: (?P<message>.*))?$"
+    rf"(?:\nOriginal {_FRAMES}.*)?"
+)
+_CHAINED = ("direct cause of the following exception:", "another exception occurred:")
 
 
 def cause_of(error: BaseException) -> Cause:
@@ -56,11 +63,18 @@ def exit_code(error: BaseException) -> int:
 def from_output(lines: Iterable[str]) -> Cause | None:
     """Find the exception that ended a script in the last lines of its standard error."""
     text = re.sub(r"(?m)^\[rank\d+\]: ?", "", "\n".join(lines))  # as torch.distributed prefixes it
-    pattern = r"(?m)^Traceback \(most recent call last\):\n(?:(?: .*)?\n)+([\w.]+)(?:: (.*))?$"
-    for found in reversed(list(re.finditer(pattern, text))):
-        if not found[1].endswith(("ChildFailedError", "CalledProcessError")) or text.count("Traceback (") == 1:
-            kind = found[1] if "." in found[1] else f"builtins.{found[1]}"
-            return {"kind": "exception", "type": kind, "message": found[2] or "", "traceback": found[0][-_LIMIT:]}
+    printed = [found for found in re.finditer(_PRINTED, text) if not found["ignored"]]
+    while printed:
+        found = printed.pop()
+        name = found["name"]
+        if name.endswith(("ChildFailedError", "CalledProcessError")) and printed:
+            continue
+        start = found.start()
+        while printed and text[:start].rstrip().endswith(_CHAINED):
+            start = printed.pop().start()
+        kind = name if "." in name else f"builtins.{name}"
+        chain = text[start : found.end()][-_LIMIT:]
+        return {"kind": "exception", "type": kind, "message": found["message"] or "", "traceback": chain}
     return None
 
 

@@ -62,7 +62,7 @@ def stacks(by_rank: Mapping[str, str]) -> str:
 
 def _what(cause: Cause) -> str:
     kind = cause["kind"].replace("_", " ")
-    if "type" not in cause or cause["kind"] in ("exit_code", "timeout", "store"):
+    if "type" not in cause or cause["kind"] in ("exit_code", "timeout", "store", "data_loader"):
         return f"{kind}: {cause['message']}"
     raised = ": ".join(filter(None, (cause["type"].rpartition(".")[2], cause["message"])))
     return raised if cause["kind"] == "exception" else f"{kind}: {raised}"

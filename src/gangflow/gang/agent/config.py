@@ -45,6 +45,7 @@ class Host(NamedTuple):
     is_code_shipped: bool = False
     source: str = ""  # the archive that gangflow runs from, if it does
     has_secret_variables: bool = False  # a step's Kubernetes Secrets are in the environment already
+    has_container_log: bool = False  # the agent's standard streams are one, and nobody else copies tasks' output there
 
 
 class AgentConfig(NamedTuple):

@@ -12,7 +12,7 @@ from gangflow.core.causes import Cause
 from gangflow.core.debug import ignoring
 from gangflow.core.gang import TaskSpec
 from gangflow.gang import policy, tracebacks
-from gangflow.gang.agent import proctree
+from gangflow.gang.agent import data_loader, proctree
 from gangflow.gang.agent.config import STACKS_FILE, STACKS_SIGNAL, AgentConfig
 from gangflow.gang.agent.output import Output
 from gangflow.gang.agent.usage import Memory, MemoryGauge
@@ -39,10 +39,12 @@ class Diagnosis:
         self._stacks_file = Path(config.folder, STACKS_FILE)
         self._kills_before = gauge.kills()
         self._memory: Memory | None = None
+        self._shared_memory = data_loader.SharedMemory(0, 0)  # at its fullest
 
     def sample_memory(self) -> Memory:
         """Read the cgroup's memory, and keep the figure: after a kill for lack of memory it is too late to read."""
         self._memory = self._gauge.read()
+        self._shared_memory = max(self._shared_memory, data_loader.shared_memory())
         return self._memory
 
     async def stack(self, send_signal: Callable[[int], bool]) -> str:
@@ -67,6 +69,9 @@ class Diagnosis:
         """Return the real cause behind an error that the task has raised."""
         if is_stopping and (cause["kind"] == "exit_code" or not is_ready):
             return STOPPED
+        of_worker = self._of_worker(cause, is_stopping)
+        if of_worker:
+            return of_worker
         if self._config.host.is_isolated and self._has_memory_kill():
             return {**cause, **self._out_of_memory("one of its child processes")}
         return policy.recognise(cause, f"{cause.get('type')}: {cause['message']}", self._is_gang)
@@ -75,10 +80,14 @@ class Diagnosis:
         """Return the cause of an exit that the task has not explained."""
         if code == -signal.SIGKILL and self._has_memory_kill():
             return {**self._out_of_memory("its process"), "exit_code": 128 + signal.SIGKILL}
-        if self._is_script and code == 1:
-            raised = tracebacks.from_output(self._output.last_errors)
-            if raised:
-                return self.of_error({**raised, "exit_code": 1}, is_stopping, is_ready)
+        raised = tracebacks.from_output(self._output.last_errors) if self._is_script and code else None
+        if raised and code == 1:
+            return self.of_error({**raised, "exit_code": 1}, is_stopping, is_ready)
+        # A rank whose worker has died may abort on its way out, or be so slow that its peers have it stopped.
+        if raised and (is_stopping or code == -signal.SIGABRT):
+            of_worker = self._of_worker(raised, is_stopping)
+            if of_worker:
+                return of_worker
         if is_stopping and (code >= 0 or -code in _STOP_SIGNALS):
             return STOPPED
         cause = self._describe_exit(code)
@@ -126,10 +135,24 @@ class Diagnosis:
     def _has_memory_kill(self) -> bool:
         return self._gauge.kills() > self._kills_before
 
-    def _out_of_memory(self, victim: str) -> Cause:
+    def _of_worker(self, error: Cause, is_stopping: bool) -> Cause | None:
+        """Return the error as the death of a DataLoader's worker, if it is that."""
+        evidence = data_loader.Evidence(
+            has_memory_kill=self._has_memory_kill(),
+            memory=self._describe_memory(),
+            shared_memory=max(self._shared_memory, data_loader.shared_memory()),
+            is_in_pod=self._config.host.is_code_shipped,
+            is_stopping=is_stopping,
+        )
+        return data_loader.explain(error, self._output.last_errors, evidence)
+
+    def _describe_memory(self) -> str:
         used, limit = self._memory or self._gauge.read()
         is_own_cgroup = self._config.host.is_isolated or limit
-        known = policy.describe_memory(used if is_own_cgroup else None, limit)
+        return policy.describe_memory(used if is_own_cgroup else None, limit)
+
+    def _out_of_memory(self, victim: str) -> Cause:
+        known = self._describe_memory()
         return {"kind": "out_of_memory", "message": f"the kernel killed {victim} for lack of memory; {known}"}
 
     def _is_temporary_disk_full(self) -> bool:

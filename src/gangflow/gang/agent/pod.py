@@ -24,6 +24,7 @@ from gangflow.gang.agent.config import (
     pod_agent_id,
     this_pod,
 )
+from gangflow.gang.agent.container_log import TERMINATION_LOG
 from gangflow.gang.agent.main import live
 from gangflow.gang.agent.output import Pipes
 from gangflow.gang.forkserver.client import ForkServer
@@ -54,7 +55,7 @@ def main(argument: str) -> NoReturn:
 def _say_done() -> None:
     """Tell this exit code 0 from that of an ENTRYPOINT which has ignored its arguments."""
     with ignoring(OSError):
-        Path("/dev/termination-log").write_text(AGENT_DONE)
+        Path(TERMINATION_LOG).write_text(AGENT_DONE)
 
 
 def make_user_at_home() -> None:
@@ -78,7 +79,11 @@ def _config(given: dict[str, Any], place: int) -> AgentConfig:
         token=Path(given["token_file"]).read_text() if given["size"] > 1 else "",
         heartbeat_timeout=given["heartbeat_timeout"],
         host=this_pod()._replace(
-            address=os.environ["GANGFLOW_POD_IP"], is_remote=True, is_isolated=True, source=Python().source
+            address=os.environ["GANGFLOW_POD_IP"],
+            is_remote=True,
+            is_isolated=True,
+            has_container_log=True,
+            source=Python().source,
         ),
         outlives_launcher=True,
         leader_host=given["leader_host"],

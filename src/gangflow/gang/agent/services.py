@@ -21,7 +21,7 @@ from gangflow.core.debug import ignoring
 from gangflow.core.gang import Imports, Program, TaskSpec
 from gangflow.exception import StoreError
 from gangflow.gang import barrier
-from gangflow.gang.agent import gpu_driver, proctree
+from gangflow.gang.agent import container_log, gpu_driver, proctree
 from gangflow.gang.agent.config import CUDA_VARIABLE, AgentConfig
 from gangflow.gang.agent.envs import PackagesError
 from gangflow.gang.agent.leftovers import Leftovers
@@ -48,6 +48,7 @@ class AgentServices:
         self._leftovers = Leftovers() if config.host.is_isolated else None
         self._has_driver = False  # known to load, with the last program's variables
         self.pipes = pipes
+        self.container_log = container_log.of_this_agent(config.folder) if config.host.has_container_log else None
         self.gauge = MemoryGauge()
         self.rpc = RpcClient()
         self.standby = Standby(config.folder, self.gauge)

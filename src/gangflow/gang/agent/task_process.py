@@ -33,6 +33,7 @@ from gangflow.gang.agent import proctree
 from gangflow.gang.agent.config import CONTROL_SOCKET, SCRATCH, AgentConfig
 from gangflow.gang.agent.diagnosis import STOPPED, Diagnosis
 from gangflow.gang.agent.envs import PackagesError
+from gangflow.gang.agent.lines import stamp
 from gangflow.gang.agent.output import Output
 from gangflow.gang.agent.progress import ProgressReporter
 from gangflow.gang.agent.rank_process import RankProcess, Reentries
@@ -203,6 +204,8 @@ class TaskProcess:
         if self._is_stopping:
             self._fail(STOPPED)
             return
+        heading = f"Run {records}, task {self._task_spec['task']}, rank {self.rank}"
+        self._copy_to_container_log(stamp("stderr", [f"gangflow: {heading}, attempt {self._prepare['attempt'] + 1}"]))
         following = self._background.start(self._output.follow())
         task_id = rank_task_id(self._task_spec["task"], self.rank)
         storing = asyncio.ensure_future(self._output.store(records, task_id, self._prepare["attempt"]))
@@ -351,8 +354,14 @@ class TaskProcess:
         self._background.start(self._progress.keep_reporting(self._task_spec["size"]))
 
     async def _send_lines(self, lines: list[Line], is_bar: bool) -> None:
+        self._copy_to_container_log(lines)
         self._leader.send({"op": "output", "rank": self.rank, "lines": lines, "is_bar": is_bar})
         await self._leader.drain()
+
+    def _copy_to_container_log(self, lines: list[Line]) -> None:
+        """Name the rank only where several share the pod, so that a collector can parse a lone rank's lines."""
+        if self._services.container_log:
+            self._services.container_log.add(lines, f"[rank {self.rank}] " if self._task_spec["nproc"] > 1 else "")
 
     def _signal(self, number: int) -> bool:
         """Signal the task's own process if it is ready and still there, and return whether it was."""

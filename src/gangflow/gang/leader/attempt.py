@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING
 
 from gangflow.core import debug
 from gangflow.core.aio import Changes, cancel, first_of, now
-from gangflow.core.causes import Cause
+from gangflow.core.causes import Cause, advice_for
 from gangflow.core.events import Rank
 from gangflow.core.gang import TaskSpec
 from gangflow.core.records import Verdict
@@ -408,7 +408,7 @@ class Attempt:
         if verdict["cause"]:
             verdict["cause"] = await cutter.explain(verdict["cause"])
             if "advice" in verdict["cause"] and not is_last_try:  # there may be no report to give it in
-                self._channel.notice(verdict["cause"]["advice"])
+                self._channel.notice(advice_for(verdict["cause"], has_retries=True, is_script=True))
 
     def _halt_for_store(self, message: str) -> None:
         debug.log("attempt %d is halted by the store: %s", self._number, message)
