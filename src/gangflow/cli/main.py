@@ -29,7 +29,7 @@ from gangflow.core.settings import Settings
 from gangflow.core.task_ids import EXIT_HOOK, step_name
 from gangflow.exception import GangflowError, nearest
 from gangflow.gang.backends import control
-from gangflow.runner import api, goodput, waits
+from gangflow.runner import api, goodput
 from gangflow.store import lookup, runs
 from gangflow.store.base import Store, is_name
 from gangflow.store.location import locate, open_checked
@@ -134,7 +134,7 @@ def _some_of(tasks: list[str]) -> str:
 def why(run: str | None, as_json: bool, **where: Any) -> None:
     """Say why a run failed. Without RUN, your newest."""
     records = _any_run(run, where) if run else _newest_own(_store(**where))
-    state = api.state_of(records)
+    state, reason = api.state_and_reason(records)
     end = records.end()
     if as_json:
         shares = goodput.as_json(goodput.by_step(records))
@@ -144,7 +144,7 @@ def why(run: str | None, as_json: bool, **where: Any) -> None:
     elif state is api.State.LOST:
         click.echo(lost(records))
     else:
-        how = f"is waiting: {waits.reason_of(records)}" if state is api.State.WAITING else "is still running."
+        how = f"is waiting: {reason}" if state is api.State.WAITING else "is still running."
         click.echo("\n".join([f"Run {records} {how}", *api.owner_waits(records)]))
 
 

@@ -97,3 +97,9 @@ def advice_for(cause: Cause, has_retries: bool, is_script: bool) -> str:
         for decorator, option in _OPTIONS_OF_SCRIPTS.items():
             advice = advice.replace(decorator, option)
     return advice
+
+
+def describe_memory(used: float | None, limit: float | None) -> str:
+    """Return what the cause `out_of_memory` says of the limit and the use, which are in bytes."""
+    bound = f"its limit is {limit / 1e6:.0f} MB" if limit else "it has no limit of its own, so the machine ran out"
+    return f"{bound}, and its last known use was {used / 1e6:.0f} MB" if used else bound

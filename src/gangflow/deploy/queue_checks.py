@@ -11,7 +11,7 @@ from gangflow.core import values
 from gangflow.core.gang import Gang
 from gangflow.deploy.driver_spec import DriverSpec, Warn
 from gangflow.exception import GangflowError
-from gangflow.gang.backends.kubernetes.access import check_queue, default_queue
+from gangflow.gang.backends.kubernetes.access import check_queue_of_step, default_queue
 from gangflow.gang.backends.kubernetes.render import NEVER_RUN, in_queue, pod_of, render
 from gangflow.gang.backends.kubernetes.render_pod import queue_labels
 from gangflow.kube.api import Api
@@ -24,10 +24,7 @@ async def check_queues(api: Api, driver: DriverSpec, warn: Warn) -> None:
     default = await default_queue(api, driver.gang) if queues else None
     gangs = [in_queue(gang, default) for gang in driver.gangs]
     for gang in gangs:
-        try:
-            await check_queue(api, gang, queue_labels(pod_of(gang.roles[0])))
-        except GangflowError as error:
-            raise GangflowError(f"Step '{gang.assignment['step']}': {error}") from None
+        await check_queue_of_step(api, gang, queue_labels(pod_of(gang.roles[0])))
     if not queues or not default:
         return
     driver.default_queue = default

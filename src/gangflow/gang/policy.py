@@ -16,7 +16,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gangflow.core.causes import Cause, Kind, forbids_retry
+from gangflow.core.causes import Cause, Kind, describe_memory, forbids_retry
 from gangflow.core.gang import FailurePolicy
 from gangflow.core.records import NO_ATTEMPT, Verdict
 from gangflow.gang.protocol import MemberStatus
@@ -205,8 +205,3 @@ def with_memory(cause: Cause, last_status: MemberStatus) -> Cause:
     if cause["kind"] != "out_of_memory" or "memory" not in last_status:
         return cause
     return {**cause, "message": f"the whole container was killed; {describe_memory(*last_status['memory'])}"}
-
-
-def describe_memory(used: int | None, limit: int | None) -> str:
-    bound = f"its limit is {limit / 1e6:.0f} MB" if limit else "it has no limit of its own, so the machine ran out"
-    return f"{bound}, and its last known use was {used / 1e6:.0f} MB" if used else bound

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from gangflow.core.causes import AGENT_DONE, Cause, Kind
+from gangflow.core import values
+from gangflow.core.causes import AGENT_DONE, Cause, Kind, describe_memory
 from gangflow.kube.objects import Object, dig, has_ended, true_condition
 
 OLD_PYTHON = 86  # the exit code of our container when the image's Python is too old
@@ -65,8 +66,8 @@ def end_of(pod: Object, events: Sequence[Object], deleted: bool, suspended: bool
         return {"kind": kind, "message": f"its pod was taken away: {disruption.get('message', 'no reason given')}"}
     ended = main_state(pod, "terminated") or {}
     if ended.get("reason") == "OOMKilled" and ended["exitCode"] == _KILLED:
-        limit = dig(pod["spec"]["containers"][0], "resources", "limits", "memory") or "the node's"
-        return {"kind": "out_of_memory", "message": f"the whole container was killed; its limit is {limit}"}
+        known = describe_memory(None, _memory_limit(pod))
+        return {"kind": "out_of_memory", "message": f"the whole container was killed; {known}"}
     if is_deleted and suspended:
         return {"kind": "suspended", "message": "the gang was suspended, as a queue does to make room"}
     if is_deleted:
@@ -74,6 +75,17 @@ def end_of(pod: Object, events: Sequence[Object], deleted: bool, suspended: bool
     if not main_has_ended(pod):
         return None
     return _entrypoint_error(pod, ended) or _exit(ended, status)
+
+
+def _memory_limit(pod: Object) -> float | None:
+    """Return the main container's limit in bytes, if it has one."""
+    limit = dig(pod["spec"]["containers"][0], "resources", "limits", "memory")
+    if not limit:
+        return None
+    try:
+        return float(limit)  # the API server keeps an exponent, as in 3e8
+    except ValueError:
+        return values.quantity(limit).amount
 
 
 def start_error(message: str) -> Cause:

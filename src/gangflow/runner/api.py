@@ -159,15 +159,24 @@ def owner_waits(records: RunRecords) -> list[str]:
 
 def state_of(records: RunRecords, is_ownerless: Callable[[RunRecords], bool] = has_lost_owner) -> State:
     """Work out a run's state. `is_ownerless` is asked about an unended run that was left to the cluster."""
+    state, _ = state_and_reason(records, is_ownerless)
+    return state
+
+
+def state_and_reason(
+    records: RunRecords, is_ownerless: Callable[[RunRecords], bool] = has_lost_owner
+) -> tuple[State, str]:
+    """Return a run's state, and what it waits for if that is WAITING."""
     end = records.end()
     if end:
-        return State(end["state"])
+        return State(end["state"]), ""
     _, holder = newest_lease(records)
     is_lost = is_ownerless(records) if records.owner.read() else not seems_alive(holder)
     if not is_lost:
-        return State.WAITING if waits.reason_under(records, holder) and not records.open_attempts() else State.RUNNING
+        reason = waits.reason_under(records, holder)
+        return (State.WAITING, reason) if reason and not records.open_attempts() else (State.RUNNING, "")
     end = records.end()  # it may have ended just now
-    return State(end["state"]) if end else State.LOST
+    return (State(end["state"]) if end else State.LOST), ""
 
 
 def status(records: RunRecords) -> Status | None:
@@ -175,9 +184,9 @@ def status(records: RunRecords) -> Status | None:
     run = records.run()
     if not run:
         return None
-    state = state_of(records)
+    state, reason = state_and_reason(records)
     tasks = [] if state.has_ended else list(records.open_attempts())
-    return Status(records, run, state, tasks, waits.reason_of(records) if state is State.WAITING else "")
+    return Status(records, run, state, tasks, reason)
 
 
 def statuses(store: Store, with_ended: bool, warn: Callable[[str], None]) -> list[Status]:

@@ -41,8 +41,7 @@ def check_failures(project, run, ranks, advice):
     assert re.findall(r"Attempt \d failed: rank (\d), out of memory", run.text) == [str(ranks[0])], run.text
     report = project.why()
     assert (report["cause"]["kind"], report["cause"]["rank"]) == ("out_of_memory", ranks[1])
-    # The limit is the agent's figure, or the pod's own "300M" if the agent died before its first heartbeat.
-    assert re.match("the whole container was killed; its limit is 300 ?M", report["cause"]["message"])
+    assert report["cause"]["message"].startswith("the whole container was killed; its limit is 300 MB")
     assert advice in report["advice"]
 
 

@@ -10,7 +10,8 @@ from gangflow.cli.doctor.quotas import QuotaUse
 from gangflow.core.debug import ignoring
 from gangflow.core.gang import Gang
 from gangflow.exception import GangflowError
-from gangflow.gang.backends.kubernetes import access, grouping, source
+from gangflow.gang.backends.kubernetes import access, source
+from gangflow.gang.backends.kubernetes.grouping import Grouping
 from gangflow.gang.backends.kubernetes.render import NEVER_RUN, in_queue, pod_of, render
 from gangflow.gang.backends.kubernetes.render_pod import queue_labels
 from gangflow.kube import pod_groups
@@ -138,8 +139,9 @@ async def _check_scheduler(findings: Findings, api: Api, gang: Gang) -> None:
         findings.add("scheduler", "ok", "The default one.")
         return
     notices: list[str] = []
-    await grouping.Grouping().prepare(api, [render(gang, api.namespace, False, NEVER_RUN)], notices.append)
-    support = await pod_groups.support(api, name, grouping.VERBS)
+    grouping = Grouping()
+    await grouping.prepare(api, [render(gang, api.namespace, False, NEVER_RUN)], notices.append)
+    (support,) = grouping.supports.values()
     if support.lack:
         by_itself = f"'{name}' must group the pods by itself, as {support.lack}. Grant it to get all or none."
         findings.add("scheduler", "warning", "\n".join(notices) or by_itself)

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
-from gangflow.core.causes import Cause
+from gangflow.core.causes import Cause, describe_memory
 from gangflow.core.debug import ignoring
 from gangflow.core.gang import TaskSpec
 from gangflow.gang import policy, tracebacks
@@ -149,7 +149,7 @@ class Diagnosis:
     def _describe_memory(self) -> str:
         used, limit = self._memory or self._gauge.read()
         is_own_cgroup = self._config.host.is_isolated or limit
-        return policy.describe_memory(used if is_own_cgroup else None, limit)
+        return describe_memory(used if is_own_cgroup else None, limit)
 
     def _out_of_memory(self, victim: str) -> Cause:
         known = self._describe_memory()

@@ -40,6 +40,14 @@ async def check_queue(api: kube.Api, gang: Gang, labels: Mapping[str, str]) -> N
     await queues.check(api, labels)
 
 
+async def check_queue_of_step(api: kube.Api, gang: Gang, labels: Mapping[str, str]) -> None:
+    """Check as `check_queue` does, and name the gang's step in the error."""
+    try:
+        await check_queue(api, gang, labels)
+    except GangflowError as error:
+        raise GangflowError(f"Step '{gang.assignment['step']}': {error}") from None
+
+
 async def default_queue(api: kube.Api, gang: Gang) -> str | None:
     """Return the queue that the API server puts the gang's Job in if it names none."""
     with ignoring(kube.ApiError):

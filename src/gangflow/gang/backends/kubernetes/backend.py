@@ -26,7 +26,7 @@ from gangflow.gang.agent.config import POD_WORK
 from gangflow.gang.agent.envs import digest
 from gangflow.gang.backends.base import Backend, BackendContext, Listener
 from gangflow.gang.backends.kubernetes import sites
-from gangflow.gang.backends.kubernetes.access import check_queue
+from gangflow.gang.backends.kubernetes.access import check_queue_of_step
 from gangflow.gang.backends.kubernetes.allocation import PodAllocation
 from gangflow.gang.backends.kubernetes.allocation_ids import NO_ID, AllocationIds, name_of, named_after
 from gangflow.gang.backends.kubernetes.grouping import Grouping
@@ -192,10 +192,7 @@ class KubernetesBackend:
             self._given_queues[each.assignment["step"]] = given
         if not gang.assignment["framework"] and not pod_of(gang.roles[0]).queue:
             self._default_queue = given
-        try:
-            await check_queue(session.api, gang, labels_of(self._render(session, gang)[0]))
-        except GangflowError as error:
-            raise GangflowError(f"Step '{gang.assignment['step']}': {error}") from None
+        await check_queue_of_step(session.api, gang, labels_of(self._render(session, gang)[0]))
 
     async def _try_out(self, session: NamespaceSession, gang: Gang) -> Object:
         """Return the gang's root as the API server would store it, or nothing if that cannot be told."""

@@ -20,16 +20,16 @@ class Grouping:
     """Adds to gangs' objects what their schedulers need, in one namespace."""
 
     def __init__(self) -> None:
-        self._supports: dict[str | None, Support] = {}  # by the scheduler's name
+        self.supports: dict[str | None, Support] = {}  # by the scheduler's name
 
     async def prepare(self, api: Api, samples: Iterable[list[Object]], say: Callable[[str], None]) -> None:
         """Find out what the cluster offers to each sample gang, and say where that is not all pods or none."""
         notices = []
         for objects in samples:
             name, _ = _scheduled(objects)
-            if name not in self._supports:
-                self._supports[name] = await pod_groups.support(api, name, VERBS)
-            support = self._supports[name]
+            if name not in self.supports:
+                self.supports[name] = await pod_groups.support(api, name, VERBS)
+            support = self.supports[name]
             if support.is_absent:
                 raise GangflowError(
                     f"scheduler_name is '{name}', but {support.lack}, so nothing would place the pods. "
@@ -47,7 +47,7 @@ class Grouping:
         Without `prepare`, as in a dry run, a scheduler is known by its usual name.
         """
         name, jobs = _scheduled(objects)
-        support = self._supports.get(name, Support(pod_groups.named(name)))
+        support = self.supports.get(name, Support(pod_groups.named(name)))
         scheduler = support.scheduler
         templates = [job["spec"]["template"] for job in jobs]
         size = sum(job["spec"]["parallelism"] for job in jobs)
