@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gangflow.core import values
 from gangflow.core.causes import AGENT_DONE, Cause, Kind, describe_memory
+from gangflow.core.debug import ignoring
 from gangflow.kube.objects import Object, dig, has_ended, true_condition
 
 OLD_PYTHON = 86  # the exit code of our container when the image's Python is too old
@@ -79,13 +80,12 @@ def end_of(pod: Object, events: Sequence[Object], deleted: bool, suspended: bool
 
 def _memory_limit(pod: Object) -> float | None:
     """Return the main container's limit in bytes, if it has one."""
-    limit = dig(pod["spec"]["containers"][0], "resources", "limits", "memory")
-    if not limit:
-        return None
-    try:
-        return float(limit)  # the API server keeps an exponent, as in 3e8
-    except ValueError:
+    limit = dig(pod["spec"]["containers"][0], "resources", "limits", "memory") or ""
+    with ignoring(ValueError):
         return values.quantity(limit).amount
+    with ignoring(ValueError):
+        return float(limit)  # the API server keeps an exponent, as in 300e6
+    return None
 
 
 def start_error(message: str) -> Cause:

@@ -44,6 +44,7 @@ from gangflow.gang.backends.kubernetes.render import gang_name, leader_host, nod
 from gangflow.gang.backends.kubernetes.render_pod import TOKEN_KEY, is_on_host_network, python_for_exec
 from gangflow.gang.backends.kubernetes.replacement import Replacer
 from gangflow.gang.backends.kubernetes.session import RESOURCES, NamespaceSession, Watched
+from gangflow.gang.backends.kubernetes.siblings import Siblings
 from gangflow.gang.backends.kubernetes.standoff import Standoff, Surroundings
 from gangflow.gang.connection import ControlConnection
 from gangflow.gang.protocol import BackendRequest, BackendResponse
@@ -113,6 +114,10 @@ class PodAllocation:
         self._task = _Task(listener, on_release, self._background.start(self._annotate(about)))
         for up in self._ups:
             listener(up)
+
+    def join(self, siblings: Siblings, task: str) -> None:
+        """Count the pods as that task's, among the tasks that may wait for each other's room."""
+        siblings.add(task, self._pods)
 
     async def submit(self, has_begun: Callable[[], Awaitable[bool]]) -> None:
         """Create each object that is absent, which either starts the gang or adopts it, and begin to watch them.

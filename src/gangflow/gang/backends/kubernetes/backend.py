@@ -34,6 +34,7 @@ from gangflow.gang.backends.kubernetes.pool import Idle, Pool, idle_seconds
 from gangflow.gang.backends.kubernetes.render import Timeouts, gang_name, in_queue, pod_of, render, wants_jobsets
 from gangflow.gang.backends.kubernetes.render_pod import has_tmpfs
 from gangflow.gang.backends.kubernetes.session import RESOURCES, NamespaceSession
+from gangflow.gang.backends.kubernetes.siblings import Siblings
 from gangflow.gang.backends.kubernetes.standoff import Standoff
 from gangflow.gang.protocol import BackendRequest, BackendResponse
 from gangflow.kube.api import Api, ApiError
@@ -66,6 +67,7 @@ class KubernetesBackend:
         self._default_queue: str | None = None  # for exit hooks, which have no sample
         self._groupings: dict[NamespaceSession, Grouping] = {}
         self._standoffs: dict[str, Standoff] = {}  # by task, of the gangs that have just given way
+        self._siblings = Siblings()
         self._grace = 0.0
         self._bundling = asyncio.Lock()
         self._ids = AllocationIds(context.records)
@@ -129,6 +131,7 @@ class KubernetesBackend:
             return bool(adopted and (await asyncio.to_thread(self._records.attempts_of, task)).started)
 
         async def on_release(reusable: bool) -> None:
+            self._siblings.remove(task)
             if allocation.has_given_way:
                 self._standoffs[task] = allocation.standoff
             if reusable and kind:
@@ -138,6 +141,7 @@ class KubernetesBackend:
 
         await self._ids.note(allocation_id, task)
         allocation.assign(listener, on_release, gang.about)
+        allocation.join(self._siblings, task)
         if not watched:
             allocation.standoff = standoff or allocation.standoff
             await allocation.submit(has_begun)

@@ -9,14 +9,20 @@ from gangflow.core.pod import Pod
 from gangflow.gang.agent.config import pod_agent_id
 from gangflow.gang.backends.base import AllocationFailed, Listener, Waiting
 from gangflow.gang.backends.kubernetes.render import node_of
-from gangflow.kube.objects import QUEUE_LABEL, Object, labels_of, name_of, uid_of
+from gangflow.kube.objects import QUEUE_LABEL, Object, is_terminating, labels_of, name_of, uid_of
 from gangflow.kube.obstacles import Obstacle, ObstacleTimer, obstacle_of, obstacle_to_creating, timed_out
+from gangflow.kube.pod_status import false_condition
 from gangflow.kube.workloads import Workloads, is_held
 
 TICK = 0.5  # seconds
 SLOW_SECONDS = 4.0  # a start that takes longer is explained even if nothing is wrong
 _STRANDED_SECONDS = 10.0
 _NOT_CREATED = ("FailedCreate", "JobCreationFailed")  # from a Job, and from a JobSet
+
+
+def is_unschedulable(pod: Object) -> bool:
+    condition = false_condition(pod, "PodScheduled") or {}
+    return condition.get("reason") == "Unschedulable" and not is_terminating(pod)
 
 
 class GangPods:
@@ -32,6 +38,7 @@ class GangPods:
         self.gone: set[str] = set()  # of those that are down
         self.lost_nodes: set[str] = set()
         self.refusals: dict[int, str] = {}  # why the launcher cannot create a replacement yet, by its place
+        self.has_running_sibling: Callable[[], bool] = lambda: False  # another task of a foreach, with all its pods
         self._first_seen: dict[str, float] = {}
         self._events: dict[str, dict[str, Object]] = {}  # by the uid of their object, then their own
 
@@ -43,6 +50,25 @@ class GangPods:
     def is_queued(self) -> bool:
         """Whether it holds a queue's quota, by the objects as the API server has them."""
         return any(QUEUE_LABEL in labels_of(item) for item in (self.root, *self.present.values()))
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.up - self.down.keys()) >= self.size
+
+    @property
+    def is_over_quota(self) -> bool:
+        is_short = len(self.living()) < self.size
+        return is_short and bool(self.latest_message(lambda event: "exceeded quota" in event.get("message", "")))
+
+    @property
+    def lacks_room(self) -> bool:
+        unplaced = [pod for pod in self.living().values() if not pod["spec"].get("nodeName")]
+        return any(map(is_unschedulable, unplaced)) or self.is_over_quota
+
+    @property
+    def is_behind_sibling(self) -> bool:
+        """Whether it lacks room that a sibling will give back. Its `start_timeout` counts only from when none does."""
+        return self.lacks_room and self.has_running_sibling()
 
     def add(self, pod: Object) -> None:
         """Note a pod, or its new state."""
@@ -158,7 +184,7 @@ class StartMonitor:
             elif held:
                 self._note_room(True)
             else:
-                self._waited += TICK
+                self._waited = 0 if self._pods.is_behind_sibling else self._waited + TICK
                 self._replace_stranded(pending)
                 self._explain_wait(pending, running)
 

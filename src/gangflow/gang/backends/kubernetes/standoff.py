@@ -23,11 +23,10 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple
 
 from gangflow.core.aio import now
-from gangflow.gang.backends.kubernetes.gang_pods import TICK, GangPods
+from gangflow.gang.backends.kubernetes.gang_pods import TICK, GangPods, is_unschedulable
 from gangflow.gang.backends.kubernetes.render_pod import GANG_LABEL
 from gangflow.kube.api import EVENTS, PODS, Api
 from gangflow.kube.objects import Object, dig, has_ended, is_terminating, labels_of, moment_of
-from gangflow.kube.pod_status import false_condition
 
 HOLD_SECONDS = 20.0  # before it gives way to a gang that is ahead; an autoscaler has spoken by then
 PAUSE_SECONDS = 12.0  # the scheduler tries another gang's pod again within 10
@@ -49,7 +48,7 @@ class Surroundings:
     async def unplaced(self) -> collections.Counter[str]:
         """Count each gang's pods that the scheduler has no room for."""
         pods = await self._pods(GANG_LABEL, fieldSelector="spec.nodeName=")
-        return collections.Counter(labels_of(pod)[GANG_LABEL] for pod in pods if _is_unschedulable(pod))
+        return collections.Counter(labels_of(pod)[GANG_LABEL] for pod in pods if is_unschedulable(pod))
 
     async def holding(self, gangs: Collection[str]) -> set[str]:
         """Return those of the gangs that have a pod on a node, and are not giving it back."""
@@ -117,6 +116,8 @@ class Standoff:
             period = _PERIODS[min(self._fruitless(held, ""), len(_PERIODS) - 1)]
             is_new_period = time.time() // period > clock // period
             clock = time.time()
+            if pods.is_behind_sibling:
+                self._since = now()
             if len(placed) >= pods.size:
                 self._since = now()
                 self._last = _Turn()
@@ -151,8 +152,8 @@ class Standoff:
     async def _plan(self, pods: GangPods, held: int, seconds: float, is_everyones_turn: bool) -> _Turn | None:
         """Return how a gang that has held so many pods for so long gives way, if it is time."""
         unplaced = await self._surroundings.unplaced()
-        least_pause = _QUOTA_PAUSE if _is_over_quota(pods) else PAUSE_SECONDS
-        if self._name not in unplaced and not _is_over_quota(pods):
+        least_pause = _QUOTA_PAUSE if pods.is_over_quota else PAUSE_SECONDS
+        if self._name not in unplaced and not pods.is_over_quota:
             return None  # the watch is behind
         ours = (pods.size - held, self._name)
         closer = [gang for gang, count in unplaced.items() if gang != self._name and (count, gang) < ours]
@@ -168,7 +169,7 @@ class Standoff:
     async def _may_take(self, turn: _Turn, pods: GangPods) -> bool:
         if self.waited + turn.pause + HOLD_SECONDS > self._start_timeout:
             return False  # there would be no time for another try
-        waiting = [uid for uid, pod in pods.living().items() if _is_unschedulable(pod)]
+        waiting = [uid for uid, pod in pods.living().items() if is_unschedulable(pod)]
         return not await self._surroundings.is_scaling_up(waiting) and len(_placed(pods)) == turn.pods
 
 
@@ -192,17 +193,7 @@ def _is_stuck(pods: GangPods, held: int) -> bool:
     waiting = [pod for pod in pods.living().values() if not pod["spec"].get("nodeName")]
     if any(dig(pod, "status", "nominatedNodeName") for pod in waiting):  # the scheduler is preempting for it
         return False
-    return any(map(_is_unschedulable, waiting)) or _is_over_quota(pods)
-
-
-def _is_unschedulable(pod: Object) -> bool:
-    condition = false_condition(pod, "PodScheduled") or {}
-    return condition.get("reason") == "Unschedulable" and not is_terminating(pod)
-
-
-def _is_over_quota(pods: GangPods) -> bool:
-    is_short = len(pods.living()) < pods.size
-    return is_short and bool(pods.latest_message(lambda event: "exceeded quota" in event.get("message", "")))
+    return pods.lacks_room
 
 
 def _moment(event: Object) -> float:
