@@ -335,7 +335,12 @@ class Member(_Peer):
 
     async def _serve(self, connection):
         self._connection = connection
-        past = {"last_task": self.last_task, "obstore_platform": None, "has_old_task": self.has_old_task}
+        past = {
+            "last_task": self.last_task,
+            "late_notes": None,
+            "obstore_platform": None,
+            "has_old_task": self.has_old_task,
+        }
         host = {"node": f"node-{self.slot}", "address": f"192.0.2.{self.slot + 1}", "rank_ports": []}
         self._send("hello", id=self.id, slot=self.slot, about={"host": host["node"]}, **host, **past)
         await self._listen(connection, HEARTBEAT_TIMEOUT if self.slot else None)

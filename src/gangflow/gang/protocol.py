@@ -219,7 +219,8 @@ class RestoreRequest(TypedDict):
     """Make the folders hold this cut, and begin to follow them."""
 
     call: Literal["restore"]
-    node: int
+    node: int  # of this attempt; the disk may have been another node in the last
+    nodes: int
     attempt: int
     cut: str | None
     last_seen: float
@@ -495,11 +496,28 @@ class SetDebug(TypedDict):
 
 
 class Preload(TypedDict):
-    """Load this task's code and libraries, while the rest of the gang starts."""
+    """Get ready for this task: its code, its packages and its libraries. A later `Prepare` may name any rank."""
 
     op: Literal["preload"]
     task_spec: TaskSpec
-    rank: int  # the one that it is likely to get
+    rank: int | None  # the one that it is likely to get; None for a spare, which gives way to the running ranks
+
+
+class LateNotes(TypedDict):
+    """What an attempt has noted of its late import. A member sends it, and the leader passes it to the others."""
+
+    op: Literal["late_notes"]
+    run: str
+    task: str
+    text: str  # empty until the import is made
+    is_barred: bool  # it is not to be made ahead
+
+
+class FetchCheckpoint(TypedDict):
+    """Fetch a checkpoint of the preloaded task ahead of the attempt that will load it."""
+
+    op: Literal["fetch_checkpoint"]
+    cut: str | None  # a script's; None for a step's latest checkpoint
 
 
 class CleanPod(TypedDict):
@@ -578,6 +596,8 @@ LeaderToMember = (
     Heartbeat
     | SetDebug
     | Preload
+    | LateNotes
+    | FetchCheckpoint
     | CleanPod
     | Prepare
     | Go
@@ -605,6 +625,7 @@ class Hello(TypedDict):
     node: str
     about: dict[str, str]
     last_task: TaskSpec | None  # a leader that replaces another may have no launcher to tell it
+    late_notes: LateNotes | None
     obstore_platform: list[str | int] | None  # of the bundle that it holds
     has_old_task: bool  # its task under the last leader still runs; `OldTaskEnded` follows
 
@@ -747,6 +768,7 @@ MemberToLeader = (
     | PodCleaned
     | Stack
     | PeerBundle
+    | LateNotes
     | Output
     | RankReport
     | DiskReport
@@ -926,6 +948,7 @@ class Load(TypedDict):
     cwd: str
     settings: dict[str, str]
     usable: int | None  # as `NeedsNewInterpreter` gives it
+    pace_file: str  # the imports are paced while it exists
 
 
 class Fork(TypedDict):

@@ -132,15 +132,8 @@ class Blobs:
                 yield self._get(sha)
 
     def read_to(self, ref: Ref, target: "Path") -> None:
-        """Write the bytes to a file, which appears whole, since local ranks may all restore to one path."""
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{os.urandom(8).hex()}")
-        try:
-            with draft.open("wb") as written:
-                written.writelines(self.read(ref))
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        """Write the bytes to a file, as `write_whole` does."""
+        write_whole(self.read(ref), target)
 
     def chunks(self, sha: str) -> list[str]:
         """List the chunks that an index names. There are none if the index lies in a checkpoint's own folder."""
@@ -246,6 +239,18 @@ class Blobs:
         if hashlib.sha256(data).hexdigest() != ref["sha"]:
             raise StoreError("A value in a task's record is corrupt. Run the step that made it again.")
         return data
+
+
+def write_whole(parts: Iterable[bytes], target: "Path") -> None:
+    """Write a file so that it appears whole, since local ranks may all restore to one path."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{os.urandom(8).hex()}")
+    try:
+        with draft.open("wb") as written:
+            written.writelines(parts)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def sha_of(value: object) -> str:

@@ -26,8 +26,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gangflow.core import debug
+from gangflow.core.debug import ignoring
 from gangflow.store import mentions
-from gangflow.store.blobs import CHUNK, Blobs
+from gangflow.store.blobs import CHUNK, Blobs, write_whole
 from gangflow.store.records import RecordFolder
 from gangflow.store.runs import CHECKPOINTS, FLOWS, RunRecords
 
@@ -82,6 +83,11 @@ class Checkpoints:
         return self._folder
 
     @classmethod
+    def of_inputs(cls, records: RunRecords, task: str, lineage: str) -> "Checkpoints":
+        """Return a task's series. With the lineage in its name, only a task with the same inputs finds it again."""
+        return cls(records, f"{task}.{lineage}")
+
+    @classmethod
     def of_task(cls, records: RunRecords, task: str) -> "list[Checkpoints]":
         """Return all of a task's series, whatever its inputs were."""
         every = records.store.folders(records.checkpoints_folder)
@@ -121,9 +127,12 @@ class Checkpoints:
         """Return the entry's record, or None if it has been pruned."""
         return self._index[str(entry)].read()
 
-    def restore(self, entry: Entry, file: Any, target: Path) -> None:
-        """Write one of the files in the entry's record to `target`."""
-        self._blobs(entry).read_to(file, target)
+    def restore(self, entry: Entry, file: Any, target: Path, fetched: Path | None = None) -> None:
+        """Write one of the files in the entry's record to `target`. The folder `fetched` may have it, by its hash."""
+        if fetched:
+            with ignoring(FileNotFoundError), (fetched / file["sha"]).open("rb") as copy:
+                return write_whole(iter(lambda: copy.read(CHUNK), b""), target)
+        write_whole(self._blobs(entry).read(file), target)
 
     def announce(self, entry: Entry, is_again: bool = False) -> None:
         """Record that a rank saves under a name, so that this is known even if its save never ends."""

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, cast
 from gangflow.core import redaction
 from gangflow.core.records import Result
 from gangflow.exception import GangflowError
-from gangflow.gang.agent.config import SCRATCH
+from gangflow.gang.agent.config import POD_FETCHED, SCRATCH
 from gangflow.gang.protocol import AttemptSpec, Work
 from gangflow.store import mentions
 from gangflow.store.checkpoints import KEY, Checkpoints, Entry, group_of
@@ -71,11 +71,9 @@ class Checkpointer:
     ) -> None:
         task_spec = attempt_spec["task_spec"]
         work = cast(Work, task_spec["work"])
-        # With the lineage in its name, a series is found again only by a task that has the same inputs.
-        series = f"{task_spec['task']}.{task_spec['lineage']}"
         earlier = (RunRecords(records.store, records.flow, run) for run in work["earlier_runs"])
-        self._own = Checkpoints(records, series)
-        self._inherited = [Checkpoints(run, series) for run in earlier]
+        self._own = Checkpoints.of_inputs(records, task_spec["task"], task_spec["lineage"])
+        self._inherited = [Checkpoints.of_inputs(run, task_spec["task"], task_spec["lineage"]) for run in earlier]
         self._records = records
         self._attempt_spec = attempt_spec
         self._options = work["checkpoint"] or {}
@@ -178,7 +176,7 @@ class Checkpointer:
         elif restored.is_dir() or (reference and path):
             restored /= next(iter(record["files"]))
         for name, file in record["files"].items():
-            series.restore(entry, file, restored / name if record["is_folder"] else restored)
+            series.restore(entry, file, restored / name if record["is_folder"] else restored, Path(POD_FETCHED))
         self.info = _info(series, entry, record)
         self._loaded = {series.id_of(entry), *record.get("checkpoints", ())}
         return restored

@@ -17,14 +17,14 @@ from gangflow.gang.forkserver.standby import Hold, answer, until_woken
 class HeldPython:
     """The script's Python, started before its attempt. It waits in its `sitecustomize` with the libraries loaded."""
 
-    def __init__(self, command: list[str], cwd: str, variables: dict[str, str]) -> None:
+    def __init__(self, command: list[str], variables: dict[str, str]) -> None:
         self._command = command
         self._socket, theirs = socket.socketpair()
         hold: Hold = {"socket": theirs.fileno(), "usable": None}
         variables = {name: value for name, value in variables.items() if not is_rank_variable(name)}
         variables[VARIABLE] = f"{IMPORT_ROOT}\n{json.dumps(hold)}"
         with theirs:
-            self._process = subprocess.Popen(command, cwd=cwd, env=variables, pass_fds=[hold["socket"]])
+            self._process = subprocess.Popen(command, env=variables, pass_fds=[hold["socket"]])
 
     def reap_if_it_leaves_before(self, descriptor: int) -> None:
         """Wait until there is something to read at the descriptor, or the Python has ended."""
@@ -46,12 +46,9 @@ class HeldPython:
         return None
 
 
-def hold(descriptor: int, command: list[str], cwd: str, variables: dict[str, str]) -> HeldPython | None:
-    """Start the command's Python, and return it when the agent at that socket begins the next attempt."""
-    held = None
-    with ignoring(OSError):
-        held = HeldPython(command, cwd, variables)
+def until_attempt(descriptor: int, held: HeldPython | None) -> None:
+    """Return when the agent at that socket begins the next attempt."""
+    if held:
         held.reap_if_it_leaves_before(descriptor)
     until_woken(descriptor)
     answer(descriptor)
-    return held

@@ -28,7 +28,7 @@ _HOOK_FILES = {
 
 
 class StandbySpec(TypedDict):
-    """What a standby takes from the running attempt."""
+    """What a standby knows of its attempt ahead."""
 
     work: ScriptWork
     folder: str
@@ -43,7 +43,13 @@ def run(descriptor: int, standby: StandbySpec | None = None) -> int:
         from gangflow.task import held_python  # few scripts' attempts begin so
 
         variables = _with_hook({"PYTHONUNBUFFERED": "1", **os.environ, **standby["environment"]}, standby["folder"])
-        held = held_python.hold(descriptor, _command(standby["work"]), standby["cwd"], variables)
+        command = _command(standby["work"])
+        with ignoring(OSError):
+            os.chdir(standby["cwd"])
+            if can_be_held(command, variables):
+                _write_hook(Path(standby["folder"], _HOOK))
+                held = held_python.HeldPython(command, variables)
+        held_python.until_attempt(descriptor, held)
     agent = AgentClient(descriptor)
     try:
         agent.begin()
@@ -63,7 +69,9 @@ class Script:
         self._hook = Path(agent.attempt_spec["folder"], _HOOK)
 
     def run(self) -> None:
-        self._write_hook()
+        _write_hook(self._hook)
+        for path in self._hook.glob("*.pid"):
+            path.unlink()
         self._agent.pass_barrier()
         code = self._execute()
         if code:
@@ -71,16 +79,6 @@ class Script:
         else:
             self._agent.report_saving()
             self._agent.report_result({"artifacts": {}})
-
-    def _write_hook(self) -> None:
-        """Write the files that are missing. None is ever taken away: a standby that found none would run the script."""
-        self._hook.mkdir(exist_ok=True)
-        for path in self._hook.glob("*.pid"):
-            path.unlink()
-        for name, resource in _HOOK_FILES.items():
-            if not (self._hook / name).exists():
-                (self._hook / "new").write_bytes(pkgutil.get_data(*resource) or b"")
-                (self._hook / "new").rename(self._hook / name)
 
     def _execute(self) -> int:
         """Run the command, and return its exit code. This process outlives it, whatever signals the agent sends."""
@@ -91,7 +89,7 @@ class Script:
             signal.signal(number, lambda number, _: signals.append(number))
         signal.signal(STACKS_SIGNAL, lambda *_: self._ask_for_stacks())
         process = self._held.release(command, variables) if self._held else None
-        if not self._agent.attempt_spec["is_last_try"] and can_be_held(command, variables):
+        if can_be_held(command, variables):
             variables[VARIABLE] = ""
         try:
             process = process or subprocess.Popen(command, env=variables)
@@ -127,6 +125,15 @@ def can_be_held(command: list[str], variables: dict[str, str]) -> bool:
     if command[1] == "-m":
         return len(command) > 2
     return command[1].endswith(".py") and not command[1].startswith("-") and os.path.isfile(command[1])
+
+
+def _write_hook(hook: Path) -> None:
+    """Write the files that are missing. None is ever taken away: a standby that found none would run the script."""
+    hook.mkdir(exist_ok=True)
+    for name, resource in _HOOK_FILES.items():
+        if not (hook / name).exists():
+            (hook / "new").write_bytes(pkgutil.get_data(*resource) or b"")
+            (hook / "new").rename(hook / name)
 
 
 def _command(work: ScriptWork) -> list[str]:

@@ -211,7 +211,7 @@ def test_a_cgroups_fullness_leaves_out_what_the_kernel_can_drop(tmp_path):
 def test_a_standby_gives_way_when_memory_is_short(tmp_path, trouble):
     memory = SimpleNamespace(used=600 << 20 if trouble == "little room" else 0, kills=0)
     gauge = SimpleNamespace(kills=lambda: memory.kills, fullness=lambda more: (memory.used + more) / (1 << 30))
-    task = {"program": {"environment": AT_ONCE}, "policy": {"disruptions": 1}}
+    task = {"run": "1", "task": "train", "program": {"environment": AT_ONCE}}
     started = []
 
     def start():
@@ -223,11 +223,11 @@ def test_a_standby_gives_way_when_memory_is_short(tmp_path, trouble):
 
     async def attempt():
         standby = Standby(str(tmp_path), gauge)
-        await standby.take("a task")
+        await standby.take(task, start)
         memory.kills = int(trouble == "a kill")
         (tmp_path / "standby").mkdir()
         (tmp_path / "standby/notes").touch()
-        standby.keep(start, task, neighbours=1)
+        standby.keep(task, neighbours=1)
         await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()}, timeout=60)
 
     asyncio.run(attempt())
@@ -235,15 +235,33 @@ def test_a_standby_gives_way_when_memory_is_short(tmp_path, trouble):
 
 
 LATE = """
-import atexit, os, random, sys, tempfile, warnings
+import atexit, logging.config, os, random, sys, tempfile, warnings
 import torch
 import helper
+
+def tables():
+    # The size of each public table of PyTorch's public modules and of their classes.
+    def public(owner):
+        return [(name, value) for name, value in sorted(vars(owner).items()) if name[0] != "_"]
+
+    modules = {name: it for name, it in sys.modules.items() if name.startswith("torch") and "._" not in name}
+    found = {f"{name}.{key}": value for name, module in modules.items() for key, value in public(module)}
+    classes = {name: it for name, it in found.items() if issubclass(type(it), type)}
+    found |= {f"{name}.{key}": value for name, kind in classes.items() for key, value in public(kind)}
+    return {name: len(it) for name, it in found.items() if type(it) in (dict, list, set)}
+
+def registries():
+    listed = sorted(logging.root.manager.loggerDict.items())
+    loggers = [it for name, it in listed if name.startswith("torch") and isinstance(it, logging.Logger)]
+    loggers = [[it.name, it.parent.name, it.getEffectiveLevel(), it.disabled, len(it.handlers)] for it in loggers]
+    allowed = sorted(it.__name__ for it in torch.serialization.get_safe_globals())
+    return [loggers, allowed, sorted(torch.distributed.Backend._plugins), tables()]
 
 def look():
     names = sorted(name for name in sys.modules if name.partition(".")[0] in ("torch", "sympy", "numpy", "mpmath"))
     packages = {name: sorted(vars(sys.modules[name])) for name in ("torch", "torch.utils", "torch.fx", "numpy")}
     hooks = [os.environ.get("TORCHINDUCTOR_CACHE_DIR"), tempfile.tempdir, hasattr(torch.manual_seed, "__wrapped__")]
-    return [names, packages, hooks, [str(each) for each in warnings.filters]]
+    return [names, packages, hooks, [str(each) for each in warnings.filters], registries()]
 
 def observe():
     run = []
@@ -251,13 +269,17 @@ def observe():
     torch.manual_seed(0)
     random.seed(0)
     seen = [look()]
+    logging.config.dictConfig({"version": 1, "loggers": {"torch._dynamo.utils": {"level": "ERROR"}}})
     import mpmath
+    seen.append(look())
+    import torch.nested._internal.nested_tensor as _
     seen.append(look())
     model = torch.nn.Linear(4, 4)
     optimizer = torch.optim.Adam(model.parameters())
     seen.append(look())
     model(torch.randn(2, 4)).sum().backward()
     optimizer.step()
+    seen.append(torch._dynamo.utils.log.level)
     seen += [model.weight.tolist(), random.random(), torch._dynamo.config.verbose, torch._dynamo.__spec__.origin]
     return any(file.endswith("_dynamo/__init__.py") for file in run), seen
 """

@@ -18,6 +18,7 @@ STACKS_SIGNAL = signal.SIGUSR2  # makes a task write its stacks to that file
 # In a pod:
 POD_WORK = "/gangflow/work"
 POD_CODE = f"{POD_WORK}/code"  # shared by the agents of a pod, as the processes of one torchrun share theirs
+POD_FETCHED = f"{POD_WORK}/agent-0/{SCRATCH}/fetched"  # the checkpoint files that a spare has fetched, by hash
 POD_PYTHON = f"{POD_WORK}/python"  # a link to the agent's interpreter, which only an ENTRYPOINT may have on its PATH
 CUDA_VARIABLE = "GANGFLOW_POD_HAS_CUDA"  # set in a pod that asks for NVIDIA's GPUs
 # By variable: the key of the task's metadata that it fills, and its field in the downward API.

@@ -17,7 +17,6 @@ from gangflow.exception import StoreError
 from gangflow.gang import protocol
 from gangflow.gang.agent import proctree
 from gangflow.gang.agent.config import POD_CODE, AgentConfig
-from gangflow.gang.agent.envs import PackagesError
 from gangflow.gang.agent.services import AgentServices
 from gangflow.gang.connection import LeaderConnection
 from gangflow.gang.durable.node import Node
@@ -29,6 +28,7 @@ from gangflow.store.location import RELAY
 
 _LOOK_SECONDS = 0.25  # a log's growth wakes nobody
 _OTHERS_SECONDS = 2.0
+_SPARE = -1  # in place of the number of a node
 _UNKNOWN = Ending(has_failed=True, was_killed=True)
 _SHARE_OF_A_CORE = 0.1  # that looking may take while no file is closed
 
@@ -54,6 +54,7 @@ class Disk:
         self._reported: Status | None = None
         self._is_open = False  # the last attempt's folders are not known to be in the store
         self._ending = _UNKNOWN
+        self._fetching: str | None = None  # the cut, while this disk is a spare's
         self._cuts = 0
         self._uploads = 0  # under way
         self._clock_offset = 0.0
@@ -66,11 +67,29 @@ class Disk:
         offset = time.time() - message["now"]  # too large by the message's delay, so the smallest is the best
         if message["payload"]["call"] == "restore":
             self._clock_offset = offset
+            if self._node and self._fetching not in (None, message["payload"]["cut"]):
+                self._node.roots.cancel_restore()
         else:
             self._clock_offset = min(offset, self._clock_offset)
         if self._node:
             self._node.clock_offset = self._clock_offset
         self._background.start(self._answer(message, leader, task_spec))
+
+    def owes_last_part_to(self, leader: LeaderConnection) -> bool:
+        return self.owes_last_part and self._leader is leader
+
+    async def fetch(self, task_spec: TaskSpec, cut: str) -> None:
+        """Make a spare's folders hold a cut. A later attempt has begun, so nothing is left to store of an earlier."""
+        async with self._calling:
+            await self._stop_following()
+            self._is_open = False
+            self.owes_last_part = False
+            self._fetching = cut
+            try:
+                node = await self._open_node(task_spec, _SPARE)
+                await asyncio.to_thread(node.fetch, cut)
+            finally:
+                self._fetching = None
 
     async def note_stop(self) -> None:
         """See which files are open, before ranks that have lost their leader are signalled."""
@@ -95,12 +114,14 @@ class Disk:
         try:
             if request["call"] in ("note_stop", "at_risk"):  # these must not wait for an upload
                 response = await self._call(request, task_spec)
+            elif request["call"] == "finish" and self._fetching:
+                response = {"reply": "ok"}
             else:
                 async with self._calling:
                     response = await self._call(request, task_spec)
         except Changed as changed:
             response = {"reply": "changed", "name": changed.name}
-        except (StoreError, PackagesError, OSError) as error:
+        except (StoreError, OSError) as error:
             response = error_reply(error)
         leader.send({"op": "disk_reply", "id": call["id"], "payload": response})
         match response["reply"]:
@@ -139,18 +160,22 @@ class Disk:
             case _:
                 return protocol.unknown_call(request)
 
-    async def _restore(self, message: protocol.RestoreRequest, task_spec: TaskSpec) -> protocol.DiskRestored:
-        await self._stop_following()
+    async def _open_node(self, task_spec: TaskSpec, number: int) -> Node:
         records = await self._services.store.records(task_spec)
-        await self._services.prepare(task_spec, records, {})  # which lays the code out
+        await self._services.provide_code(task_spec, records)
         if not self._node or not self._is_same_run(task_spec):
             if self._node:
                 await asyncio.to_thread(self._node.leave)
             cwd = self._services.code.working_folder(task_spec["program"])
-            place = Place(message["node"], self._shared, cwd or os.getcwd(), POD_CODE if cwd else None)
+            place = Place(number, self._shared, cwd or os.getcwd(), POD_CODE if cwd else None)
             self._node = await asyncio.to_thread(Node, task_spec["work"]["durable"], place, records, self._pids)
             self._task_spec = task_spec
-        node = self._node
+        return self._node
+
+    async def _restore(self, message: protocol.RestoreRequest, task_spec: TaskSpec) -> protocol.DiskRestored:
+        await self._stop_following()
+        node = await self._open_node(task_spec, message["node"])
+        await asyncio.to_thread(node.become, message["node"], message["nodes"])
         node.clock_offset = self._clock_offset
         with self._uploading():
             fetched, notices = await asyncio.to_thread(

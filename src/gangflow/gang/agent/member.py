@@ -18,6 +18,7 @@ from gangflow.gang.connection import LeaderConnection
 
 if TYPE_CHECKING:
     from gangflow.gang.agent.disk import Disk
+    from gangflow.gang.agent.prefetch import Prefetcher
 
 _RANK_PORTS = 4  # which its attempts use in turn
 
@@ -31,7 +32,11 @@ class Member:
         self._background = Background()
         self._debug_lines = DebugForwarder(config.slot, config.token)
         self._task_spec: TaskSpec | None = None  # of its last attempt
+        self._waiting_preload: protocol.Preload | None = None  # for a task of its last leader to end
+        self._preloaded: TaskSpec | None = None  # since its last attempt
+        self._told_notes: protocol.LateNotes | None = None  # to this leader
         self._disk: Disk | None = None
+        self._prefetcher: Prefetcher | None = None
         self._reservations = contextlib.ExitStack()  # which last as long as the agent
         count = _RANK_PORTS if config.is_on_host_network else 0
         self._rank_ports = [self._reservations.enter_context(ports.reserved()) for _ in range(count)]
@@ -95,13 +100,19 @@ class Member:
             case "set_debug":
                 self._debug_lines.set_enabled(message["is_enabled"])
             case "preload":
+                self._waiting_preload = message
+                self._preload()
+            case "late_notes":
                 if not self.process:
-                    _hide_secrets(message["task_spec"])
-                    self._background.start(self._services.preload(message["task_spec"], message["rank"]))
+                    self._services.standby.adopt(message)
+            case "fetch_checkpoint":
+                if self._preloaded and not (self._disk and self._disk.owes_last_part_to(leader)):
+                    self._open_prefetcher().want(self._preloaded, message["cut"])
             case "clean_pod":
                 self._background.start(self._clean_pod(message, leader))
             case "prepare":
                 _hide_secrets(message["task_spec"])
+                self._end_preloading()
                 self._task_spec = message["task_spec"]
                 self.process = TaskProcess(self._config, self._services, leader, message, self.changes)
                 self._background.start(self._run(self.process, leader))
@@ -135,7 +146,25 @@ class Member:
             self.process = None
         if self.leader and self.leader is not leader:
             self.leader.send({"op": "old_task_ended"})
+        self._preload()
         self.changes.notify()
+
+    def _preload(self) -> None:
+        message = self._waiting_preload
+        if not message or self.process:
+            return
+        self._waiting_preload = None
+        self._preloaded = message["task_spec"]
+        _hide_secrets(self._preloaded)
+        self._services.standby.expect(self._preloaded, is_paced=message["rank"] is None)
+        self._background.start(self._services.preload(self._preloaded, message["rank"]))
+
+    def _end_preloading(self) -> None:
+        self._waiting_preload = None
+        self._preloaded = None
+        self._services.standby.call_off()
+        if self._prefetcher:
+            self._prefetcher.call_off()
 
     async def _clean_pod(self, message: protocol.CleanPod, leader: LeaderConnection) -> None:
         """Clear what another task has left, if this is the first agent of its pod."""
@@ -157,6 +186,7 @@ class Member:
     def _hello(self) -> protocol.Hello:
         config = self._config
         bundle = self._services.obstore.bundle
+        self._told_notes = self._services.standby.notes()
         about = {"python": "{}.{}.{}".format(*sys.version_info), "folder": config.folder, "pid": str(os.getpid())}
         return {
             "op": "hello",
@@ -167,11 +197,19 @@ class Member:
             "node": config.host.node,
             "about": about | config.host.metadata,
             "last_task": self._task_spec,
+            "late_notes": self._told_notes,
             "obstore_platform": bundle["platform"] if bundle else None,
             "has_old_task": self.process is not None,
         }
 
+    def _tell_notes(self) -> None:
+        notes = self._services.standby.notes()
+        if self.leader and notes and notes != self._told_notes:
+            self._told_notes = notes
+            self.leader.send(notes)
+
     def _heartbeat(self) -> protocol.MemberHeartbeat:
+        self._tell_notes()
         status = self.process.status() if self.process else protocol.MemberStatus()
         if self._disk:
             status = self._disk.status(status)
@@ -184,6 +222,14 @@ class Member:
             self._disk = Disk(self._config, self._services, self.changes)
             self._background.start(self._disk.failure())
         return self._disk
+
+    def _open_prefetcher(self) -> "Prefetcher":
+        if not self._prefetcher:
+            from gangflow.gang.agent.prefetch import Prefetcher  # which only a spare needs
+
+            self._prefetcher = Prefetcher(self._services, self._open_disk)
+            self._background.start(self._prefetcher.run())
+        return self._prefetcher
 
 
 def _hide_secrets(task_spec: TaskSpec) -> None:

@@ -27,7 +27,7 @@ from gangflow.gang.agent.envs import PackagesError
 from gangflow.gang.agent.leftovers import Leftovers
 from gangflow.gang.agent.output import Pipes
 from gangflow.gang.agent.program import CodeFolder, TaskEnv
-from gangflow.gang.agent.standby import Standby
+from gangflow.gang.agent.standby import Standby, starter
 from gangflow.gang.agent.store_access import ObstoreProvider, StoreAccess
 from gangflow.gang.agent.usage import MemoryGauge
 from gangflow.gang.connection import RpcClient
@@ -66,6 +66,11 @@ class AgentServices:
             await self._check_driver({**os.environ, **variables, **self.env.variables})
         return fork_server
 
+    async def provide_code(self, task: TaskSpec, records: RunRecords) -> None:
+        """Lay the task's code out, unless that is done."""
+        async with self._lock:
+            await self.code.provide(task, records)
+
     async def _check_driver(self, variables: Mapping[str, str]) -> None:
         """Begin the task's standard error with a warning if it cannot load its GPUs' driver."""
         trouble = await asyncio.to_thread(gpu_driver.trouble, variables)
@@ -88,11 +93,22 @@ class AgentServices:
             cwd = self.code.working_folder(program) or os.getcwd()
             return self.fork_servers.get(interpreter, self.code.flow_file(program), cwd, variables)
 
-    async def preload(self, task: TaskSpec, rank: int) -> None:
-        """Prepare for a task while the rest of its gang starts. Its attempt meets any error again, and reports it."""
+    async def preload(self, task: TaskSpec, rank: int | None) -> None:
+        """Prepare for the task that the standby expects. Its attempt meets any error again, and reports it."""
+        neighbours = 0 if self._config.host.is_isolated else self.neighbours(task)  # in a pod, no rank needs room too
+        if self.standby.has_run(task):
+            self.standby.keep_ahead(None, neighbours)
+            return
         with ignoring(StoreError, PackagesError, OSError):
-            variables = barrier.known_ahead(task, rank)
-            await self._provide(task, await self.store.records(task), variables)
+            variables = barrier.known_ahead(task, self._config.slot % task["nproc"] if rank is None else rank)
+            fork_server = await self._provide(task, await self.store.records(task), variables)
+            cwd = self.code.working_folder(task["program"]) or os.getcwd()
+            start = starter(task, fork_server, self._config.folder, cwd, variables | self.env.variables)
+            self.standby.keep_ahead(start, neighbours)
+
+    def neighbours(self, task: TaskSpec) -> int:
+        """Return the number of the task's ranks on this host."""
+        return task["nproc"] if self._config.host.is_remote else task["size"]
 
     async def clear_leftovers(self) -> str | None:
         """Make this host look like a new one. Return a path that has changed for good, if there is one."""
@@ -140,7 +156,7 @@ class ForkServerManager:
             self._is_loaded = False
         if flow_file and not self._is_loaded:
             settings = {name: variables[name] for name in main_file.VARIABLES if name in variables}
-            self._server.load(flow_file, cwd, settings)
+            self._server.load(flow_file, cwd, settings, str(self._standby.pace_file))
             self._is_loaded = True
         return self._server
 

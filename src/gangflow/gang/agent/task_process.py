@@ -38,10 +38,9 @@ from gangflow.gang.agent.output import Output
 from gangflow.gang.agent.progress import ProgressReporter
 from gangflow.gang.agent.rank_process import RankProcess, Reentries
 from gangflow.gang.agent.services import AgentServices
-from gangflow.gang.agent.standby import Started
+from gangflow.gang.agent.standby import entry_of, starter
 from gangflow.gang.agent.usage import Meter
 from gangflow.gang.connection import Connection, LeaderConnection, TaskConnection
-from gangflow.gang.forkserver import late_notes, server
 from gangflow.gang.forkserver.client import Exit, ForkServer
 from gangflow.store import relay
 from gangflow.store.location import RELAY, is_bucket
@@ -85,7 +84,6 @@ class TaskProcess:
         self._reentries = Reentries(self._control_socket)
         self._process: RankProcess | None = None  # until no process is left
         self._connection: TaskConnection | None = None
-        self._fork_server: ForkServer | None = None
         # How far it has got:
         self._is_ready = False
         self._has_begun = False
@@ -125,7 +123,8 @@ class TaskProcess:
             self._connection.send(message)
             self._has_begun = True
             self._meter.begin()
-            self._keep_standby()
+            if self._may_restart_here:
+                self._services.standby.keep(self._task_spec, self._services.neighbours(self._task_spec))
 
     def alarm(self) -> None:
         """Tell the task that its time is up."""
@@ -183,19 +182,16 @@ class TaskProcess:
         return bool(self._task_spec["program"]["packages"]) and is_bucket(self._task_spec["store"])
 
     @property
-    def _neighbours(self) -> int:
-        """The number of ranks on this host."""
-        return self._task_spec["nproc"] if self._config.host.is_remote else self._task_spec["size"]
+    def _may_restart_here(self) -> bool:
+        """Whether this agent may see another attempt. In the last try it takes a disruption that spares this node."""
+        task = self._task_spec
+        has_peers = task["size"] > task["nproc"]
+        may_be_disrupted = task["policy"]["disruptions"] > 0 and (has_peers or bool(task["policy"]["stall_timeout"]))
+        return may_be_disrupted or not self._prepare["is_last_try"]
 
     @property
     def _control_socket(self) -> str:
         return f"{self._config.folder}/{CONTROL_SOCKET}"
-
-    @property
-    def _entry(self) -> str:
-        if self._is_script:
-            return server.SCRIPT
-        return server.EXIT_HOOK if "hooks" in self._task_spec["work"] else server.STEP
 
     async def _run(self) -> None:
         records = await self._services.store.records(self._task_spec)
@@ -222,9 +218,9 @@ class TaskProcess:
 
     async def _run_process(self, fork_server: ForkServer) -> Exit:
         """Fork the task's process, and return how it exited once none of its descendants is left either."""
-        self._fork_server = fork_server
-        started = await self._services.standby.take((self._task_spec["run"], self._task_spec["task"]))
-        child, sock = started or fork_server.fork_task(self._entry, self.environment)
+        start = starter(self._task_spec, fork_server, self._config.folder, self.cwd, self.environment)
+        started = await first_of(self._services.standby.take(self._task_spec, start), self._until_stopping())
+        child, sock = started or fork_server.fork_task(entry_of(self._task_spec), self.environment)
         process = RankProcess(child, fork_server.pid, self._services.fork_servers, self._background, self._changes)
         self._process = process
         self._connect(await Connection.over(sock, "the task"))
@@ -250,18 +246,8 @@ class TaskProcess:
         self._connection.close()
         return ended
 
-    def _keep_standby(self) -> None:
-        """Have the next attempt's process made ready, unless a failure of this one would end the task."""
-        if not self._prepare["is_last_try"] and self._entry != server.EXIT_HOOK:
-            self._services.standby.keep(self._start_standby, self._task_spec, self._neighbours)
-
-    def _start_standby(self) -> Started:
-        assert self._fork_server
-        argument: object = os.path.join(self._config.folder, late_notes.FOLDER)
-        if self._is_script:
-            work = self._task_spec["work"]
-            argument = {"work": work, "folder": self._config.folder, "cwd": self.cwd, "environment": self.environment}
-        return Started(*self._fork_server.fork_task(self._entry, self.environment, standby=argument))
+    async def _until_stopping(self) -> None:
+        await self._changes.until(lambda: self._is_stopping)
 
     async def _until_over(self, process: RankProcess, seconds: float | None) -> bool:
         """Wait for a stop, or for the process and after a result its re-entries. Return False if it takes too long."""
@@ -350,7 +336,8 @@ class TaskProcess:
 
     def _start_observing(self) -> None:
         """Begin to sample and to report activity. It comes late, so that only a task that lasts pays for it."""
-        self._background.start(self._meter.keep_sampling(self._services.fork_servers.task_pids, self._neighbours))
+        neighbours = self._services.neighbours(self._task_spec)
+        self._background.start(self._meter.keep_sampling(self._services.fork_servers.task_pids, neighbours))
         self._background.start(self._progress.keep_reporting(self._task_spec["size"]))
 
     async def _send_lines(self, lines: list[Line], is_bar: bool) -> None:

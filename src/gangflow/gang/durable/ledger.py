@@ -14,7 +14,7 @@ lock against other writers.
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from gangflow.core import debug
@@ -104,17 +104,18 @@ class Ledger:
         self._prune()
         return is_whole or not is_changed
 
-    def conclude_earlier(self, parts: Mapping[int, LastPart], nodes: int) -> bool:
+    def conclude_earlier(self, found: Collection[LastPart]) -> bool:
         """Commit the last cut of an earlier attempt, whose leader did not. Return as `conclude` does."""
-        attempt = max(part["attempt"] for part in parts.values())
+        attempt = max(part["attempt"] for part in found)
+        parts = {part["node"]: part for part in found if part["attempt"] == attempt}  # the nodes may be others by now
+        first = next(iter(parts.values()))
         named = {state.name: state for state in self.states}
         own = [state for state in self.states if state.cut["attempt"] >= attempt and state.cut["is_whole"]]
         if own:
             self.build_on(own[-1])
         else:
-            first = next(iter(parts.values()))
             self.build_on(named.get(first["base"] or ""))
-        return self.conclude(parts, {node: False for node in range(nodes) if node not in parts})
+        return self.conclude(parts, {node: False for node in range(first["nodes"]) if node not in parts})
 
     def _is_whole(self, parts: Mapping[int, LastPart], lost: Mapping[int, bool], merged: Merged) -> bool:
         """Whether an attempt's last parts make a state that may be restored."""

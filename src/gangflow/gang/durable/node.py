@@ -43,6 +43,8 @@ class LastPart(Part):
     """A node's part of an attempt's last cut, with what the leader needs to judge whether that cut is whole."""
 
     attempt: int
+    node: int  # in that attempt, which had so many `nodes`
+    nodes: int
     has_failed: bool
     base: str | None  # the cut that the delta builds on
     torn: list[str]  # half written, and so left as they were in that cut
@@ -73,11 +75,29 @@ class Node:
         self._freeing: dict[str, float] = {}
         self._batch: Batch | None = None
         self._attempt = 0
+        self._nodes = 1
         self._base: str | None = None
         self._tracker: Tracker
         self.watcher: Watcher | None = None
         self.others: Others | None = None
         self.clock_offset = 0.0  # from the leader's
+
+    def become(self, node: int, nodes: int) -> None:
+        """Take this place in the next attempt, which may not be the one in the last."""
+        with self._lock:
+            self._place = self._place._replace(node=node)
+            self._nodes = nodes
+            self.roots.become(node)
+
+    def fetch(self, name: str) -> None:
+        """Make the folders hold that cut between attempts, so that the next `restore` has little to fetch."""
+        state = self._cuts.read(name)
+        with self._lock:
+            self._drop_batch()
+            self._stop_watching()
+            self._stored, fetched, _ = self.roots.restore(state, self._stored, self._torn, state.cut["time"])
+            self._torn = set()
+        debug.log("fetched the cut %s ahead: %d bytes", name, fetched)
 
     def restore(self, attempt: int, name: str | None, last_seen: float) -> tuple[int, list[str]]:
         """Make the folders hold that cut, and begin to follow them. Returns the bytes fetched, and notices."""
@@ -180,6 +200,8 @@ class Node:
         return {
             **part,
             "attempt": self._attempt,
+            "node": self._place.node,
+            "nodes": self._nodes,
             "has_failed": ending.has_failed,
             "base": self._base,
             "torn": sorted(self._torn),
@@ -256,3 +278,4 @@ class Node:
     def _stop_watching(self) -> None:
         if self.watcher:
             self.watcher.close()
+        self.watcher = None

@@ -37,18 +37,30 @@ class Roots:
         self._claims = [os.path.realpath(path) for path in durable["claims"]]
         self.paths = {each["name"]: self._make(each["name"], n) for n, each in enumerate(durable["folders"])}
         self.on_claims = {name for name, path in self.paths.items() if any(_holds(c, path) for c in self._claims)}
-        outputs = [folder["name"] for folder in durable["folders"] if folder["is_output"]]
+        self._outputs = [folder["name"] for folder in durable["folders"] if folder["is_output"]]
         self.variables = {CHECKPOINTS: self.paths[CHECKPOINTS]}
-        if outputs:
-            self.variables[OUTPUT_VARIABLE] = self.paths[outputs[0]]
-        # A folder on a claim is followed only to bring it back, and one node can do that for all.
-        skipped = self.on_claims - set(outputs) if place.node == 0 else self.on_claims
-        self.unfollowed = [self.paths[name] for name in sorted(skipped)]
-        left_out = [*self._claims, records.store.url or place.shared, *[self.paths[name] for name in skipped]]
-        self.layout = Layout({name: path for name, path in self.paths.items() if name not in skipped}, left_out)
-        self._given = {name: stamp for name, stamp in self.layout.listing().items() if self._root(name) != CHECKPOINTS}
+        if self._outputs:
+            self.variables[OUTPUT_VARIABLE] = self.paths[self._outputs[0]]
+        self.become(place.node)
+        listing = self.layout.listing()
+        self._given = {
+            name: listing[name] for name in listing if self._root(name) not in (CHECKPOINTS, *self.on_claims)
+        }
+        self._restorer: Restorer | None = None
         self._locks = {} if place.code else {name: _lock(path) for name, path in self.paths.items()}
         self._contended: set[str] = set()
+
+    def become(self, node: int) -> None:
+        """Choose the folders that this node follows. One on a claim is only brought back, which node 0 does for all."""
+        skipped = self.on_claims - set(self._outputs) if node == 0 else self.on_claims
+        self.unfollowed = [self.paths[name] for name in sorted(skipped)]
+        left_out = [*self._claims, self._records.store.url or self._place.shared, *self.unfollowed]
+        self.layout = Layout({name: path for name, path in self.paths.items() if name not in skipped}, left_out)
+
+    def cancel_restore(self) -> None:
+        """Have a restore in another thread raise, unless it has fetched all already."""
+        if self._restorer:
+            self._restorer.is_cancelled = True
 
     def given(self) -> set[str]:
         """Return the names that were here before the script, and are stored only if the script changes them."""
@@ -69,12 +81,12 @@ class Roots:
         """
         set_aside = SetAside(self.layout, self._records.id) if not self._place.code else None
         restorer = Restorer(self.layout, self._records.store, set_aside)
+        self._restorer = restorer
         entries = state.entries if state else {}
         ours = {name: e for name, e in entries.items() if self.layout.holds(name) and not e.get("is_duplicate")}
         # A file that the state lacks may be the user's, even if a later cut held it, so it is set aside.
-        restorer.stored = {
-            name: each for name, each in stored.items() if each.entry and (name in ours or not set_aside)
-        }
+        here = {name: each for name, each in stored.items() if each.entry and self.layout.holds(name)}
+        restorer.stored = {name: each for name, each in here.items() if name in ours or not set_aside}
         if state and self._is_from_here(state):
             self._contended.update(state.cut["contended"])
         self.contended()

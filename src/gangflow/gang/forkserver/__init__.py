@@ -7,6 +7,7 @@ user's import made would otherwise be shared by every fork.
 - `server` is the fork server's process, and `client` is its owner's side.
 - `leading_imports` finds what may be loaded, and `libraries` loads it and checks that no fork could tell.
 - `standby` holds the next attempt's process ready. `late_notes` learns what the running attempt imports late, `late`
-  loads that, and `hidden` keeps it out of sight.
+  loads that, and `hidden` keeps it out of sight, as `registries` does what it registers.
+- `pacing` has imports that nobody waits for give way to other processes.
 - `ending` ends a fork as Python would end.
 """

@@ -137,9 +137,11 @@ class ForkServer:
             )
         return cls(process.pid, ours, process)
 
-    def load(self, path: str, cwd: str, settings: Mapping[str, str]) -> None:
+    def load(self, path: str, cwd: str, settings: Mapping[str, str], pace_file: str = "") -> None:
         """Have it load the libraries of a flow, while it has no child. `settings` are the task's variables of ours."""
-        request: protocol.Load = {"op": "load", "path": path, "cwd": cwd, "settings": dict(settings), "usable": None}
+        request = protocol.Load(
+            op="load", path=path, cwd=cwd, settings=dict(settings), usable=None, pace_file=pace_file
+        )
         protocol.log("sent to", "the fork server", request)
         with ignoring(ConnectionError):  # `Child.wait` will tell
             self._control.sendall(wire.encode(request))

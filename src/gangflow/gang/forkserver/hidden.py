@@ -10,7 +10,7 @@ import contextlib
 import copy
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
@@ -21,14 +21,17 @@ from gangflow.core.debug import ignoring
 class HiddenModules:
     """The modules that one import has loaded. Make it just before that import, which goes in `recording`."""
 
-    def __init__(self, before_reveal: Callable[[set[str]], None]) -> None:
+    def __init__(self, before_reveal: Callable[[set[str]], None], after_running: Callable[[set[str]], None]) -> None:
+        """`after_running` is called during the import, with the modules that may have run since its last call."""
         self._before_reveal = before_reveal
+        self._after_running = after_running
+        self._running: set[str] = set()
         self._visible = set(sys.modules)
         self._needs: dict[str, set[str]] = collections.defaultdict(set)
         self._sought: set[str] = set()
         self._modules: dict[str, ModuleType] = {}
         self._attributes: set[str] = set()  # the modules that were attributes of their packages
-        self._effects: list[tuple[str, Callable[[], object]]] = []
+        self._effects: list[tuple[Collection[str], Callable[[], object]]] = []
 
     def __contains__(self, name: object) -> bool:
         return name in self._modules
@@ -39,7 +42,10 @@ class HiddenModules:
         plain = builtins.__import__
 
         def recorded(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+            running = self._running
             module = plain(name, globals, locals, fromlist, level)
+            if self._running is not running:
+                self._run({_loading()})
             if level:
                 name = importlib.util.resolve_name("." * level + name, globals["__package__"])
             self._needs[_loading()].update([name, *(f"{name}.{part}" for part in fromlist or ())])
@@ -52,6 +58,7 @@ class HiddenModules:
         finally:
             builtins.__import__ = plain
             sys.meta_path.remove(self)
+            self._run(set())
 
     def hide(self, root: str) -> None:
         """Hide what the import of `root` has loaded."""
@@ -71,14 +78,15 @@ class HiddenModules:
             del sys.modules[name]
         sys.meta_path.insert(0, self)
 
-    def on_reveal(self, name: str, effect: Callable[[], object]) -> None:
-        """Have something happen when that module is revealed."""
-        self._effects.append((name, effect))
+    def on_reveal(self, names: Collection[str], effect: Callable[[], object]) -> None:
+        """Have something happen when the first of these modules is revealed."""
+        self._effects.append((names, effect))
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if not self._modules:
             self._sought.add(name)
             self._needs[_loading()].add(name)
+            self._run({name, _loading()})  # the second goes on unannounced if the first does not exist
         if name not in self._modules:
             return None
         module = self._modules[name]
@@ -98,9 +106,14 @@ class HiddenModules:
         self._modules = {name: module for name, module in self._modules.items() if name not in names}
         if not self._modules:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]  # the old list is being read
-        for name, effect in self._effects:
-            if name in names:
-                effect()
+        due = [effect for owners, effect in self._effects if not names.isdisjoint(owners)]
+        self._effects = [(owners, effect) for owners, effect in self._effects if names.isdisjoint(owners)]
+        for effect in due:
+            effect()
+
+    def _run(self, modules: set[str]) -> None:
+        self._after_running(self._running)
+        self._running = modules
 
     def _closure(self, wanted: Iterable[str]) -> set[str]:
         """Return the hidden modules that importing these would load."""

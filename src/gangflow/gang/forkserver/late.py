@@ -2,15 +2,16 @@
 
 - It is made only if the attempt made it in the state that the standby has: with no change to a variable that it reads,
   to the working folder or to PyTorch's settings, and with no folder on `sys.path` that hides one of its modules.
-- Its modules stay hidden (`hidden.py`) until the program imports them, and so does what it changes around them.
+- Its modules stay hidden (`hidden.py`) until the program imports them, and so does what it changes around them
+  and what it registers (`registries.py`).
 - That state is checked again then. PyTorch cannot load a module twice, so if the next attempt has taken another course
   than the last, it ends there and is started again with nothing loaded late.
 """
 
+import ast
 import atexit
 import contextlib
 import functools
-import marshal
 import os
 import signal
 import sys
@@ -25,9 +26,10 @@ from gangflow.core.debug import ignoring
 from gangflow.gang.forkserver import late_notes
 from gangflow.gang.forkserver.ending import flush
 from gangflow.gang.forkserver.hidden import HiddenModules
-from gangflow.gang.forkserver.late_notes import BARRED, MODULE, NOTES, STALE
+from gangflow.gang.forkserver.late_notes import BARRED, MODULE, NOTES, PACED, STALE
 from gangflow.gang.forkserver.leading_imports import Import
 from gangflow.gang.forkserver.libraries import Libraries
+from gangflow.gang.forkserver.pacing import paced
 
 _READ_BY_NATIVE_CODE = ("TRITON_", "LLVM_")
 
@@ -58,8 +60,8 @@ class LateImport:
 
     def make(self) -> bool:
         """Make the import, and hide it. If that returns False, this process cannot serve as a standby any more."""
-        with ignoring(Exception), main_file.without_collecting():
-            notes = marshal.loads((self._folder / NOTES).read_bytes())
+        with ignoring(Exception), main_file.without_collecting(), paced(str(self._folder / PACED)):
+            notes = ast.literal_eval((self._folder / NOTES).read_text("ascii"))
             if self._load() and self._suits(*notes):
                 return True
         (self._folder / BARRED).touch()
@@ -73,12 +75,15 @@ class LateImport:
         return self._suits(changed, [*folders, *sys.path], late_notes.settings(), tempfile.tempdir)
 
     def _load(self) -> bool:
+        from gangflow.gang.forkserver.registries import Registries  # it loads `logging`, as PyTorch has by now
+
         torch: Any = sys.modules["torch"]
         manual_seed = torch.manual_seed
         filters = list(warnings.filters)
         self._settings = late_notes.settings()
         tempfile.tempdir = None
-        hidden = HiddenModules(self._check)
+        registries = Registries()
+        hidden = HiddenModules(self._check, registries.note)
         with captured_output(str(self._folder)) as output, _noting_exit_hooks() as hooks, hidden.recording():
             read = self._libraries.try_import(Import(MODULE, ()))
         if read is None or any(output):
@@ -86,20 +91,21 @@ class LateImport:
         self._read = read
         self._hidden = hidden
         hidden.hide(MODULE)
-        hidden.on_reveal(MODULE, functools.partial(setattr, torch, "manual_seed", torch.manual_seed))
+        hidden.on_reveal([MODULE], functools.partial(setattr, torch, "manual_seed", torch.manual_seed))
         torch.manual_seed = manual_seed
         self._temporary = tempfile.tempdir
         if tempfile.tempdir:
-            hidden.on_reveal(MODULE, tempfile.gettempdir)
+            hidden.on_reveal([MODULE], tempfile.gettempdir)
         tempfile.tempdir = None
         self._put_off_variables(hidden)
         _put_off_exit_hooks(hidden, hooks)
         _put_off_filters(hidden, filters)
+        registries.put_off(hidden)
         return True
 
     def _put_off_variables(self, hidden: HiddenModules) -> None:
         for name in late_notes.changed_since(self._variables):
-            hidden.on_reveal(MODULE, functools.partial(_set_variable, name, os.environ.get(name)))
+            hidden.on_reveal([MODULE], functools.partial(_set_variable, name, os.environ.get(name)))
             _set_variable(name, self._variables.get(name))
 
     def _suits(self, changed: list[str], path: list[str], settings: list[object], temporary: str | None) -> bool:
@@ -187,7 +193,8 @@ def _put_off_exit_hooks(hidden: HiddenModules, hooks: list[Hook]) -> None:
     for function, arguments, keywords in hooks:
         if getattr(function, "__module__", None) in hidden:
             atexit.unregister(function)
-            hidden.on_reveal(function.__module__, functools.partial(atexit.register, function, *arguments, **keywords))
+            register = functools.partial(atexit.register, function, *arguments, **keywords)
+            hidden.on_reveal([function.__module__], register)
 
 
 def _put_off_filters(hidden: HiddenModules, before: list[Any]) -> None:
@@ -195,4 +202,4 @@ def _put_off_filters(hidden: HiddenModules, before: list[Any]) -> None:
     for added in [each for each in reversed(filters) if each not in before]:
         filters.remove(added)
         owner = added[2].__module__ if added[2].__module__ in hidden else MODULE
-        hidden.on_reveal(owner, functools.partial(vars(warnings)["_add_filter"], *added, append=False))
+        hidden.on_reveal([owner], functools.partial(vars(warnings)["_add_filter"], *added, append=False))

@@ -4,7 +4,6 @@ A script's Python gets a copy of this file beside its `sitecustomize`, so it imp
 names that an agent and its standby share, so that a task with no standby need not import the rest.
 """
 
-import marshal
 import os
 import sys
 
@@ -14,6 +13,7 @@ FOLDER = "standby"  # in the agent's, with these files:
 NOTES = "notes"  # empty until the import is made
 BARRED = "barred"  # no later standby of this task makes the import
 STALE = "stale"  # an attempt has ended as its state was another
+PACED = "paced"  # no attempt waits for what is being loaded
 VARIABLE = "GANGFLOW_STANDBY"  # has a script's Python take notes; `task/sitecustomize.py` takes it away again
 SIGN = b"!"  # wakes a standby, and is its answer
 
@@ -37,6 +37,13 @@ def changed_since(variables: dict[str, str]) -> list[str]:
     return [name for name in {*variables, *os.environ} if variables.get(name) != os.environ.get(name)]
 
 
+def write(path: str, text: str) -> None:
+    """Write the notes, which are a Python literal in ASCII. A standby may be reading them."""
+    with open(f"{path}.new", "wb") as file:
+        file.write(text.encode())
+    os.replace(f"{path}.new", path)
+
+
 class _Watcher:
     """A finder that finds nothing, and writes the notes when the module is sought. They hold no variable's value."""
 
@@ -50,10 +57,8 @@ class _Watcher:
             return
         try:
             temporary = getattr(sys.modules.get("tempfile"), "tempdir", None)
-            notes = marshal.dumps((changed_since(self._variables), sys.path, settings(), temporary))
-            with open(f"{self._path}.new", "wb") as file:
-                file.write(notes)
-            os.replace(f"{self._path}.new", self._path)
+            notes = (changed_since(self._variables), list(map(str, sys.path)), settings(), temporary and str(temporary))
+            write(self._path, ascii(notes))
         except Exception:
             return  # the next attempt then makes the import itself
 

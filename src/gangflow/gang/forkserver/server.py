@@ -33,6 +33,7 @@ from gangflow.gang import protocol
 from gangflow.gang.agent import proctree
 from gangflow.gang.forkserver.ending import Teardown, flush
 from gangflow.gang.forkserver.libraries import Libraries, NeedsNewInterpreter
+from gangflow.gang.forkserver.pacing import paced
 
 _MAX_DESCRIPTORS = 8
 # The functions that a fork can be asked to call.
@@ -161,12 +162,12 @@ def _load(libraries: Libraries, request: protocol.Load, control: socket.socket, 
     with ignoring(OSError):  # a task then says what is wrong with its working folder
         os.chdir(request["cwd"])
     try:
-        libraries.load(request["path"], request["settings"], request["usable"])
+        with paced(request["pace_file"]):
+            libraries.load(request["path"], request["settings"], request["usable"])
     except NeedsNewInterpreter as needs:
         control.set_inheritable(True)
-        load = protocol.Load(
-            op="load", path=request["path"], cwd=request["cwd"], settings=request["settings"], usable=needs.usable
-        )
+        load = request.copy()
+        load["usable"] = needs.usable
         os.execve(sys.executable, Python().server_command(control.fileno(), folder, load), libraries.environment)
 
 

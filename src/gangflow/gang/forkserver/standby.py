@@ -1,4 +1,4 @@
-"""A standby's own side. A *standby* is the next attempt's process, started while an attempt still runs.
+"""A standby's own side. A *standby* is the next attempt's process, started before that attempt.
 
 It loads libraries, and waits on a socket. It runs none of the user's code until it is woken, and answers only if it is
 then as good as a fresh interpreter. Otherwise it exits, and the attempt starts as a first one does.
@@ -22,8 +22,9 @@ from gangflow.core import main_file
 from gangflow.core.debug import ignoring
 from gangflow.gang.forkserver import leading_imports
 from gangflow.gang.forkserver.late import LateImport, captured_output
-from gangflow.gang.forkserver.late_notes import SIGN, VARIABLE
+from gangflow.gang.forkserver.late_notes import PACED, SIGN, VARIABLE
 from gangflow.gang.forkserver.libraries import Libraries, NeedsNewInterpreter, read_at_import
+from gangflow.gang.forkserver.pacing import paced
 
 _LOOK_SECONDS = 0.25
 
@@ -61,7 +62,7 @@ def hold_script(text: str, folder: str, source: str, environment: dict[str, str]
     first = os.getcwd() if module else main_file.first_on_path(sys.argv[0])
     libraries = Libraries()
     try:
-        with captured_output(folder) as output:
+        with captured_output(folder) as output, paced(os.path.join(folder, PACED)):
             libraries.load_script(first, module, hold["usable"])
     except NeedsNewInterpreter as needs:
         start_again(needs.usable)

@@ -31,7 +31,8 @@ from gangflow.gang.durable import history, notices
 from gangflow.gang.durable.checkpoints import Checkpoint, ClaimWatcher
 from gangflow.gang.durable.ledger import Committed, Ledger
 from gangflow.gang.durable.node import LastPart
-from gangflow.gang.durable.tracker import Ending, Hold, Status
+from gangflow.gang.durable.tracker import Ending
+from gangflow.gang.leader.cut_schedule import CutSchedule
 from gangflow.gang.leader.disks import DiskClient, raise_if_error
 from gangflow.gang.leader.membership import Slot
 from gangflow.gang.leader.timing import Timer
@@ -39,10 +40,7 @@ from gangflow.store.runs import RunRecords
 
 Endings = Callable[[range], Ending | None]  # of the ranks on one disk; None until all have ended
 
-_QUIET_SECONDS = 0.15
-_RESTLESS_SECONDS = 2.0  # folders that are never quiet are cut all the same
 _LOG_SECONDS = 1.0  # between cuts for logs and restless files alone
-_NEW_FILE_SECONDS = 30.0  # a new file that is open for longer is left out, and holds nothing back
 _BEHIND_SECONDS = 10.0
 _LONGEST_PAUSE = 10.0
 _RETRY_SECONDS = 2.0
@@ -64,7 +62,9 @@ class Cutter:
         changes: Changes,
         say: Callable[[str], None],
         timer: Timer,
+        on_save: Callable[[str], None],
     ) -> None:
+        """`on_save` is told the name of the cut that is restored, and of the first cut of each later save."""
         self._config = config
         self._task_spec = task_spec
         self._records = records
@@ -72,13 +72,15 @@ class Cutter:
         self._changes = changes
         self._say = say
         self._timer = timer
+        self._on_save = on_save
+        self._told_save: int | None = None
         self._durable: Durable = task_spec["work"]["durable"]
         self._ranks_per_disk = task_spec["nproc"] if config.host.is_remote else len(members)
         self._slots = dict(enumerate(members[:: self._ranks_per_disk]))  # by node
         self._nodes = {slot: node for node, slot in self._slots.items()}
         self._disks = DiskClient(self._slots, len(verdicts), changes, self._needed)
         self._settling_id = f"{len(verdicts)}-settling"
-        self._statuses: dict[int, Status] = {}
+        self._schedule = CutSchedule(len(self._slots))
         self._done: set[int] = set()  # ranks
         self._settled: set[int] = set()  # nodes that have looked since their ranks ended
         self._last_parts: dict[int, LastPart] = {}  # kept, so that a second try needs no node that has gone since
@@ -120,9 +122,9 @@ class Cutter:
                 else:
                     self._disks.on_reply(message)
                 if response["reply"] == "looked" or response["reply"] == "pinned":
-                    self._statuses[node] = response["status"]
+                    self._schedule.statuses[node] = response["status"]
             case "disk_status":
-                self._statuses[node] = message["status"]
+                self._schedule.statuses[node] = message["status"]
             case "disk_too_large":
                 self._say(notices.too_large(message["name"]))
             case "disk_notice":
@@ -134,7 +136,8 @@ class Cutter:
         """Record that a rank has ended. After a node's last, ask whether all of its files are stored."""
         node = rank // self._ranks_per_disk
         self._done.add(rank)
-        if node and node in self._variables and self._done.issuperset(self._ranks_of(node)):
+        is_leaders = self._slots[node].index == self._config.slot  # which nobody would be left to miss
+        if not is_leaders and node in self._variables and self._done.issuperset(self._ranks_of(node)):
             self._disks.send(node, self._settling_id, {"call": "look"})
 
     def has_unstored(self, slot: Slot) -> bool:
@@ -142,7 +145,7 @@ class Cutter:
         node = self._nodes.get(slot)
         if node is None or node not in self._variables or node in self._last_parts:
             return False
-        return node not in self._settled or self._has_changes(node)
+        return node not in self._settled or self._schedule.has_changes(node)
 
     async def restore(self) -> bool:
         """Give every disk the state to start from. Return False if one was lost meanwhile."""
@@ -161,7 +164,9 @@ class Cutter:
         debug.log("attempt %d starts from the cut %s, of %d stored", attempt, cut, len(ledger.states))
 
         def restore(node: int) -> protocol.RestoreRequest:
-            return {"call": "restore", "node": node, "attempt": attempt, "cut": cut, "last_seen": last_seen}
+            return protocol.RestoreRequest(
+                call="restore", node=node, nodes=len(self._slots), attempt=attempt, cut=cut, last_seen=last_seen
+            )
 
         responses = await self._disks.call_each(restore)
         replies = {node: reply for node, reply in responses.items() if reply["reply"] == "restored"}
@@ -171,6 +176,7 @@ class Cutter:
         if replies[0]["unfollowed"]:
             self._claims = await asyncio.to_thread(ClaimWatcher, replies[0]["unfollowed"])
         self._restored_save = state.cut["save"] if state else 0
+        self._tell_save()
         if attempt or self._durable["has_origin"]:
             self._say(notices.restored(state, ledger.states, attempt, replies[0]["on_claims"]))
         for text in replies[0]["notices"]:
@@ -254,28 +260,15 @@ class Cutter:
         """Wait for a good moment for a cut. Return False once the attempt is stopping."""
         while not self._is_stopping:
             await self._changes.until(lambda: self._is_stopping or not self._is_paused)
-            statuses = dict(self._statuses)
-            wait = self._seconds_to_wait(last_cut, pause)
+            wait = self._schedule.seconds_to_wait(last_cut, pause)
             if wait is not None and wait <= 0 and not self._is_stopping:
                 return True
-            await self._changes.until(lambda: self._is_stopping or self._statuses != statuses, wait)  # noqa: B023
+            await self._until_news(wait)
         return False
 
-    def _seconds_to_wait(self, last_cut: float, pause: float) -> float | None:
-        """Return the time until a cut is due, or None if only a new status can make one due."""
-        statuses = self._statuses.values()
-        now = time.time()
-        if len(statuses) < len(self._slots) or not any(status["has_changes"] for status in statuses):
-            return None
-        unsafe_since = self._unsafe_since()
-        due = last_cut + pause
-        if unsafe_since and any(status["has_steady_changes"] for status in statuses):
-            due = min(self._saved_at() + _QUIET_SECONDS, max(unsafe_since, last_cut) + _RESTLESS_SECONDS)
-        for hold in self._holds():
-            if hold["since"] is None:
-                return None
-            due = max(due, hold["since"] + _NEW_FILE_SECONDS)
-        return due - now
+    async def _until_news(self, seconds: float | None) -> None:
+        statuses = dict(self._schedule.statuses)
+        await self._changes.until(lambda: self._is_stopping or self._schedule.statuses != statuses, seconds)
 
     async def _cut(self) -> bool:
         """Try to take one cut, and return whether it was committed."""
@@ -297,16 +290,17 @@ class Cutter:
         committed = await asyncio.to_thread(self._ledger.commit, parts, moment)
         if committed:
             self._note_checkpoint()
+            self._tell_save()
             await self._announce(committed, self._slots, is_last=False)
         return bool(committed)
 
     async def _pin(self) -> bool:
         """Have the disks pin their changes, and return whether they all held those at one instant."""
         before = await self._disks.call_all({"call": "look"})
-        wait = self._seconds_to_wait(0, 0)
+        wait = self._schedule.seconds_to_wait(0, 0)
         if not before or wait is None or wait > 0:
             return False
-        pinned = await self._disks.call_all({"call": "pin", "saved_at": self._saved_at()})
+        pinned = await self._disks.call_all({"call": "pin", "saved_at": self._schedule.saved_at()})
         if not pinned or not all(reply["is_pinned"] for reply in pinned.values()):
             return False
         after = await self._disks.call_all({"call": "look"})
@@ -373,11 +367,11 @@ class Cutter:
         if not parts:
             return
         if ending:
-            lost = {node: self._has_changes(node) for node in self._needed() if node not in parts}
+            lost = {node: self._schedule.has_changes(node) for node in self._needed() if node not in parts}
             is_whole = await asyncio.to_thread(ledger.conclude, parts, lost)
             self._note_checkpoint()
         else:
-            is_whole = await asyncio.to_thread(ledger.conclude_earlier, parts, len(self._slots))
+            is_whole = await asyncio.to_thread(ledger.conclude_earlier, list(parts.values()))
         torn = [name for part in parts.values() for name in part["torn"]]
         if torn or not is_whole:
             unprotected = [name for part in parts.values() for name in part["unprotected"]]
@@ -390,9 +384,9 @@ class Cutter:
         limit = _BEHIND_SECONDS
         while True:
             await asyncio.sleep(1)
-            since = self._unsafe_since()
+            since = self._schedule.unsafe_since()
             if since and time.time() - since > limit and not self._has_failed:
-                holds = self._holds()
+                holds = self._schedule.holds()
                 why = f"{holds[0]['name']} is still being written" if holds else self._trouble
                 self._say(notices.behind(time.time() - since, why, self._where_the_copy_is()))
                 self._mark_at_risk()
@@ -407,6 +401,12 @@ class Cutter:
             self._note(await asyncio.to_thread(self._claims.look))
             took = time.monotonic() - began
         await asyncio.Future()
+
+    def _tell_save(self) -> None:
+        base = self._ledger.base
+        if base and base.cut["save"] != self._told_save:
+            self._told_save = base.cut["save"]
+            self._on_save(base.name)
 
     def _note_checkpoint(self) -> None:
         self._note(self._ledger.checkpoint)
@@ -441,17 +441,3 @@ class Cutter:
     def _needed(self) -> list[int]:
         """Return the nodes without which there is no cut."""
         return [node for node, slot in self._slots.items() if not slot.is_gone or self.has_unstored(slot)]
-
-    def _has_changes(self, node: int) -> bool:
-        return node in self._statuses and self._statuses[node]["has_changes"]
-
-    def _unsafe_since(self) -> float | None:
-        times = [status["unsafe_since"] for status in self._statuses.values() if status["has_changes"]]
-        return min(filter(None, times), default=None)
-
-    def _saved_at(self) -> float:
-        return max(status["changed_at"] for status in self._statuses.values())
-
-    def _holds(self) -> list[Hold]:
-        holds = [status["hold"] for status in self._statuses.values()]
-        return [hold for hold in holds if hold and hold["until"] > self._saved_at()]

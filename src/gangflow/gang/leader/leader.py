@@ -35,6 +35,7 @@ from gangflow.gang.leader.attempt import Attempt
 from gangflow.gang.leader.calls import MemberCalls
 from gangflow.gang.leader.channel import Channel, LauncherCommand
 from gangflow.gang.leader.membership import MemberReport, Membership, Slot, assign_ranks
+from gangflow.gang.leader.preloading import Preloader
 from gangflow.gang.leader.timing import Timer
 from gangflow.gang.policy import explain_futility, is_last_try, wait_before_next
 from gangflow.store.location import RELAY
@@ -61,6 +62,7 @@ class Leader:
         self._channel = Channel(config, self._changes)
         self.membership = Membership(config, self._changes, self)
         self._calls = MemberCalls(services, self._channel, self.membership)
+        self._preloader = Preloader(config.host.is_remote)
         self._task_spec: TaskSpec | None = None  # of the task under way, or else of the last
         self._next_task_spec: TaskSpec | None = None
         self._attempt: Attempt | None = None
@@ -135,6 +137,7 @@ class Leader:
 
     def on_joined(self, slot: Slot, hello: protocol.Hello) -> None:
         self._send_debug_setting(slot)
+        self._preloader.on_connected(slot)
         if slot.id in self._replacing:
             debug.log("the agent %s is back, and need not be replaced", slot.id)
             self._replacing.pop(slot.id).cancel()
@@ -144,6 +147,7 @@ class Leader:
             self._preload([slot])
 
     def on_successor(self, slot: Slot) -> None:
+        self._preloader.on_connected(slot)
         if self._should_preload() or self._should_preload_replacement():
             self._preload([slot])
 
@@ -156,6 +160,10 @@ class Leader:
             case "ready" | "saving" | "lingering" | "activity" | "checkpointed" | "failed" | "done":
                 if self._attempt:
                     self._attempt.on_rank_report(slot, report)
+                if report["op"] == "checkpointed":
+                    self._preloader.on_checkpoint()
+            case "late_notes":
+                self._preloader.on_notes(report)
             case "disk_reply" | "disk_status" | "disk_notice" | "disk_too_large":
                 if self._attempt:
                     self._attempt.on_disk_report(slot, report)
@@ -237,6 +245,7 @@ class Leader:
         self._next_task_spec = None
         self._is_working = True
         self._calls.begin_task(task_spec)
+        self._preloader.begin(task_spec)
         self._background.start(self._work(task_spec))
         if self._should_preload():
             self._preload(self.membership.all())
@@ -254,9 +263,8 @@ class Leader:
 
     def _preload(self, slots: list[Slot]) -> None:
         """Have pods that are up early load the flow's libraries, as the wait for the last pod is otherwise idle."""
-        assert self._task_spec
         for rank, slot in assign_ranks(slots).items():
-            slot.connection.send({"op": "preload", "task_spec": self._task_spec, "rank": rank})
+            self._preloader.preload(slot, rank)
 
     async def _work(self, task_spec: TaskSpec) -> None:
         try:
@@ -288,6 +296,10 @@ class Leader:
             if len(verdicts) > announced and not self._is_halted:
                 task = task_spec["task"]
                 self._channel.emit({"kind": "restarting", "task": task, "verdict": verdicts[-1], "wait": wait})
+            if verdicts and not self._is_interrupted():
+                self._preloader.on_restart()
+                if wait or not self.membership.is_complete():
+                    self._preload([slot for slot in self.membership.all() if not slot.is_terminating])
             await self._changes.until(self._is_interrupted, wait)
             await self._changes.until(lambda: self._is_interrupted() or self.membership.is_complete())
             if self._is_halted:
@@ -348,7 +360,9 @@ class Leader:
             return None
         from gangflow.gang.leader.cuts import Cutter  # which no flow needs
 
-        return Cutter(self._config, task_spec, records, verdicts, slots, self._changes, self._channel.notice, timer)
+        say = self._channel.notice
+        on_save = self._preloader.on_checkpoint
+        return Cutter(self._config, task_spec, records, verdicts, slots, self._changes, say, timer, on_save)
 
     # Life without a launcher.
 

@@ -34,6 +34,7 @@ MemberReport = (
     | protocol.RankReport
     | protocol.DiskReport
     | protocol.DebugLine
+    | protocol.LateNotes
     | protocol.Call
 )
 
