@@ -12,13 +12,14 @@ import json
 import sys
 
 from gangflow.core import records, wire
-from gangflow.core.gang import Gang, Role
+from gangflow.core.gang import Gang, Role, sizes_of, slot_count
 from gangflow.exception import StoreError
 from gangflow.gang.agent.config import AgentConfig, Host
 from gangflow.gang.backends import base
 from gangflow.gang.connection import Connection
-from gangflow.gang.leader import leader as leader_module
 from gangflow.gang.leader.leader import Leader
+from gangflow.gang.leader.placement import Placement
+from gangflow.gang.protocol import attempt_id
 from gangflow.gang.supervisor import run_gang
 from gangflow.store.runs import RunRecords, new_verdict
 
@@ -54,8 +55,8 @@ def blamed(verdict):
     return verdict["cause"]["kind"], verdict["cause"].get("rank")
 
 
-def task_spec(size=3, task=TASK, servers=0, is_relayed=False, **policy):
-    """The last `servers` ranks never end by themselves."""
+def task_spec(size=3, task=TASK, servers=0, is_relayed=False, spares=0, least=None, **policy):
+    """The last `servers` ranks never end by themselves. With `least` it is elastic."""
     roles = {"worker": size - servers, "ps": servers} if servers else {"worker": size}
     name = "tensorflow" if servers else "torch"
     return {
@@ -74,16 +75,15 @@ def task_spec(size=3, task=TASK, servers=0, is_relayed=False, **policy):
         "kubernetes_secrets": [],
         "node_environments": [],
         "work": {},
+        **({"spares": spares} if spares else {}),
+        **({"elastic": [least, size]} if least else {}),
     }
 
 
 def give_ranks(monkeypatch, slots):
     """Make leaders give out ranks in this order of slots."""
 
-    def assign_ranks(present):
-        return dict(sorted((slots.index(slot.index), slot) for slot in present))
-
-    monkeypatch.setattr(leader_module, "assign_ranks", assign_ranks)
+    monkeypatch.setattr(Placement, "choose", lambda self, *_: [self.places()[slot] for slot in slots])
 
 
 class MemoryStore:
@@ -246,6 +246,9 @@ class Member(_Peer):
         self.rank = slot  # until an attempt gives it one
         self.id = world.new_id(slot)
         self.last_task = None  # the task that it ran under an earlier leader
+        self.last_rank = None
+        self.node = f"node-{slot}"
+        self.leads = slot == 0
         self.has_old_task = False
         self.changed = None  # a file of its image that a task has changed
         self.stack = "waiting in torch/distributed"
@@ -335,15 +338,11 @@ class Member(_Peer):
 
     async def _serve(self, connection):
         self._connection = connection
-        past = {
-            "last_task": self.last_task,
-            "late_notes": None,
-            "obstore_platform": None,
-            "has_old_task": self.has_old_task,
-        }
-        host = {"node": f"node-{self.slot}", "address": f"192.0.2.{self.slot + 1}", "rank_ports": []}
+        past = {"last_task": self.last_task, "obstore_platform": None, "has_old_task": self.has_old_task}
+        past |= {"last_rank": self.last_rank, "late_notes": None}
+        host = {"node": self.node, "address": f"192.0.2.{self.slot + 1}", "rank_ports": []}
         self._send("hello", id=self.id, slot=self.slot, about={"host": host["node"]}, **host, **past)
-        await self._listen(connection, HEARTBEAT_TIMEOUT if self.slot else None)
+        await self._listen(connection, None if self.leads else HEARTBEAT_TIMEOUT)
         self.on_leader_lost()
 
     def _heartbeat(self):
@@ -361,6 +360,7 @@ class Member(_Peer):
             case "prepare":
                 self.last_task = message["task_spec"]
                 self.rank = message["rank"]
+                self.last_rank = attempt_id(self.last_task, message["attempt"]), self.rank
                 self.on_prepare(message["attempt"])
             case "go":
                 self.on_go()
@@ -381,12 +381,16 @@ class Member(_Peer):
 
 
 class RealLeader:
-    def __init__(self, world, size=3, in_pod=True):
+    def __init__(self, world, size=3, in_pod=True, is_flexible=False, member=None):
+        """`size` is in slots. With a `member`, it is that agent which begins to lead."""
         self.world = world
-        self.process = world.process()
-        self.id = world.new_id(0)
+        self.process = member.process if member else world.process()
+        self.id = member.id if member else world.new_id(0)
+        self.slot = member.slot if member else 0
         host = Host("node-0", {}, is_remote=in_pod, is_isolated=in_pod)
-        config = AgentConfig(self.id, 0, size, None, _TOKEN, HEARTBEAT_TIMEOUT, host, in_pod, patience=PATIENCE)
+        config = AgentConfig(self.id, self.slot, size, None, _TOKEN, HEARTBEAT_TIMEOUT, host, in_pod, patience=PATIENCE)
+        config = config._replace(is_flexible=is_flexible)
+        self._size = size
         self._task = world.start(self.process, self._lead(config))
         world.settle()
 
@@ -402,7 +406,7 @@ class RealLeader:
 
     @property
     def is_complete(self):
-        return self._leader.membership.is_complete()
+        return Placement(task_spec(self._size), self._leader.membership, None).has_enough()
 
     def admit(self, connection):
         self.world.start(self.process, self._admit(connection))
@@ -482,7 +486,7 @@ class Launcher(_Peer, _Events):
         self._connection, far = self.world.connect(self.process, leader.process)
         leader.serve_launcher(far)
         self.world.start(self.process, self._listen(self._connection))
-        self._send("launcher", version=version, offset=self._offset, is_debugging=is_debugging)
+        self._send("launcher", version=version, offset=self._offset, is_debugging=is_debugging, term=1, deposed="")
         return self
 
     def assign(self, spec, waited=0):
@@ -493,6 +497,9 @@ class Launcher(_Peer, _Events):
 
     def member_down(self, member, kind, gone=True):
         self._send("member_down", slot=member.slot, id=member.id, cause=cause(kind), gone=gone)
+
+    def room(self, nodes):
+        self._send("room", nodes=nodes)
 
     def halt(self):
         self._send("halt")
@@ -514,9 +521,10 @@ class ScriptedGang:
     def __init__(self, world, size=3, present=None, in_pod=True, **options):
         self.world = world
         self.spec = task_spec(size, **options)
-        self.leader = RealLeader(world, size, in_pod)
+        slots = slot_count(self.spec)
+        self.leader = RealLeader(world, slots, in_pod, sizes_of(self.spec).is_flexible)
         self.launcher = Launcher(world).connect(self.leader)
-        self.members = [Member(world, slot) for slot in range(size)]
+        self.members = [Member(world, slot) for slot in range(slots)]
         for member in self.members[:present]:
             member.join(self.leader)
         self.launcher.assign(self.spec)

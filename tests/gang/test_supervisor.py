@@ -132,7 +132,7 @@ def test_a_restart_that_the_lost_leader_announced_is_not_announced_again(world, 
     leader.die()
     backend.member_down(leader, "drained")
     assert len(supervisor.events_of("restarting")) == 1
-    assert "rank 0 is replaced" in supervisor.reasons
+    assert "leader is replaced" in supervisor.reasons
 
 
 def test_a_lost_leader_with_no_budget_left_ends_the_task(world, backend, supervisor, leader):

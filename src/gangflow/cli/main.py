@@ -24,7 +24,7 @@ from gangflow.cli.shared import (
 )
 from gangflow.cli.terminal import report
 from gangflow.cli.terminal.display import Terminal
-from gangflow.core.records import Start
+from gangflow.core.records import Start, leader_of
 from gangflow.core.settings import Settings
 from gangflow.core.task_ids import EXIT_HOOK, step_name
 from gangflow.exception import GangflowError, nearest
@@ -259,7 +259,7 @@ def stop_run(records: RunRecords, settings: Settings) -> None:
 def stacks(run: str, task: str | None, **where: Any) -> None:
     """Print the Python stack of every running rank."""
     for name, start in _running(_any_run(run, where), task).items():
-        click.echo(f"Task {name}\n{report.stacks(asyncio.run(control.stacks(start['members'][0])))}")
+        click.echo(f"Task {name}\n{report.stacks(asyncio.run(control.stacks(leader_of(start))))}")
 
 
 @main.command("exec", epilog=examples("gangflow exec Train --rank 2 -- nvidia-smi"))

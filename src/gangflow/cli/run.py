@@ -36,19 +36,6 @@ def _refuse_torchrun_flag(option: str) -> None:
             raise click.UsageError(f"{option} is a flag of torchrun that gangflow does not take. {instead}.")
 
 
-def _nodes(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
-    """Parse --nodes, which torchrun also takes as MIN:MAX."""
-    if text is None:
-        return None
-    least, _, most = text.partition(":")
-    if most and most != least:
-        raise click.BadParameter(f"a gang has a fixed size, and {text} is a range. Give one number.")
-    try:
-        return int(least)
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is no whole number.") from None
-
-
 _KEEP_WARM = "Keep the pods this long, for your next run."
 _EXAMPLES = examples(
     "gangflow run --nodes 2 --nproc-per-node 4 train.py --epochs 3",
@@ -85,7 +72,8 @@ class _RunCommand(click.Command):
 @click.command("run", cls=_RunCommand, options_metavar="[OPTIONS]", epilog=_EXAMPLES)
 @click.argument("command", nargs=-1, required=True, metavar="SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND | MANIFEST")
 @click.option("-m", "--module", "is_module", is_flag=True, help="Run a module, as `python -m` does.")
-@click.option("--nodes", "--nnodes", metavar="N", callback=_nodes, help="The workers; 1 by default.")
+@click.option("--nodes", "--nnodes", metavar="N|MIN:MAX", help="The workers; 1 by default. A range is elastic.")
+@click.option("--spares", type=int, default=0, metavar="N", help="Nodes that wait, ready to take a lost one's place.")
 @click.option("--nproc-per-node", "--nproc_per_node", default="1", metavar="N|gpu|cpu|auto", help="Ranks on each node.")
 @click.option("--framework", default="torch", help=_FRAMEWORK)
 @click.option("--role", "roles", multiple=True, metavar="NAME=NODES[:KEY=VALUE,...]", help="As in ps=2:cpu=8.")

@@ -12,7 +12,7 @@ from gangflow.cli.terminal import report
 from gangflow.cli.terminal.display import Terminal
 from gangflow.cli.terminal.progress import Progress
 from gangflow.core.events import Event, Watch
-from gangflow.core.gang import Gang
+from gangflow.core.gang import Gang, sizes_of
 from gangflow.core.records import End, Run
 from gangflow.core.settings import Settings
 from gangflow.runner import api
@@ -88,6 +88,6 @@ def print_objects(gang: Gang, settings: Settings, heading: str) -> None:
 
     as_jobset = bool(gang.assignment["framework"] and wants_jobsets(settings))
     objects = render(gang, pod_of(gang.roles[0]).namespace, as_jobset, Timeouts.of(settings))
-    Grouping().add_to(objects)
+    Grouping().add_to(objects, sizes_of(gang.assignment).optional)
     click.echo(f"# {heading}")
     click.echo(yaml.safe_dump_all(objects, explicit_start=True, sort_keys=False), nl=False)

@@ -6,7 +6,7 @@ from typing import Literal, TypedDict
 Kind = Literal[
     "exception", "exit_code", "signal", "out_of_memory", "cuda_out_of_memory", "nccl_timeout", "disk_eviction",
     "timeout", "data_loader", "agent_lost", "peer_lost", "stopped", "store", "packages",
-    "stalled", "pod_deleted", "preempted", "drained", "suspended", "node_lost", "stale_import",
+    "stalled", "pod_deleted", "preempted", "drained", "suspended", "node_lost", "stale_import", "resized",
     "image_pull", "no_python", "missing_reference", "refused", "start_timeout", "gang_deleted",
 ]  # fmt: skip
 
@@ -55,6 +55,7 @@ ADVICE: dict[Kind, str] = {
     "suspended": "Ask for a share of the queue that is not taken back, or raise @retry(disruptions=...).",
     "node_lost": "Check the node and the network, or allow more restarts with @retry(disruptions=...).",
     "stale_import": "Resume the run.",
+    "resized": "Resume the run.",
     "image_pull": "Check the image's name and tag, and image_pull_secrets for a private registry.",
     "no_python": "Use an image with Python 3.10 or later, or name its interpreter with executable=. If the image's "
     "ENTRYPOINT sets Python up, keep it with use_entrypoint=True.",

@@ -103,9 +103,7 @@ class RendezvousSpec(TypedDict):
     port: int | None
 
 
-class TaskSpec(TypedDict):
-    """One task, as it is sent to a gang's leader."""
-
+class _TaskSpec(TypedDict):
     flow: str
     run: str
     step: str
@@ -123,8 +121,32 @@ class TaskSpec(TypedDict):
     work: Mapping[str, Any]  # read by the task process alone
 
 
+class TaskSpec(_TaskSpec, total=False):
+    """One task, as it is sent to a gang's leader. Only a gang of one role can have spares or an elastic size."""
+
+    spares: int  # nodes that wait with no rank
+    elastic: list[int]  # the fewest and the most nodes; `size` is that of the most, but in an attempt's own copy
+
+
+class Sizes(NamedTuple):
+    """How many nodes an attempt needs, how many it can use, and how many the back end is to provide."""
+
+    least: int
+    most: int
+    total: int
+
+    @property
+    def optional(self) -> int:
+        return self.total - self.least
+
+    @property
+    def is_flexible(self) -> bool:
+        """Whether the gang can do without any one of its nodes."""
+        return self.optional > 0
+
+
 class Role(NamedTuple):
-    """The nodes of a gang that are alike."""
+    """The nodes of a gang that are alike, without its spares."""
 
     name: str
     replicas: int  # nodes
@@ -139,6 +161,26 @@ class Gang(NamedTuple):
     assignment: TaskSpec
     about: Mapping[str, str]  # for people and tools that look at the cluster
     secrets: Mapping[str, str] = {}
+
+
+def sizes_of(task_spec: TaskSpec) -> Sizes:
+    nodes = task_spec["size"] // task_spec["nproc"]
+    least, most = task_spec.get("elastic", (nodes, nodes))
+    return Sizes(least, most, most + task_spec.get("spares", 0))
+
+
+def slot_count(task_spec: TaskSpec) -> int:
+    """Return how many agents the back end is to provide."""
+    return sizes_of(task_spec).total * task_spec["nproc"]
+
+
+def resized(task_spec: TaskSpec, nodes: int) -> TaskSpec:
+    """Return the task as an attempt on that many nodes sees it."""
+    rendezvous = task_spec["framework"]
+    if "elastic" not in task_spec or not rendezvous:
+        return task_spec
+    roles = dict.fromkeys(rendezvous["roles"], nodes)
+    return {**task_spec, "size": nodes * task_spec["nproc"], "framework": {**rendezvous, "roles": roles}}
 
 
 def roles_by_rank(assignment: TaskSpec) -> list[str]:

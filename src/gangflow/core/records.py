@@ -125,6 +125,12 @@ class Start(_Start, total=False):
 
     slots: list[int]  # by rank: the slot that it was given to; only a gang's leader writes it
     waiting: float  # seconds, for agents; only a leader that keeps a `Timing` writes it
+    leader: dict[str, str]  # how to reach the leader, unless it has rank 0
+
+
+def leader_of(start: Start) -> dict[str, str]:
+    """Return how to reach the leader of an attempt."""
+    return start.get("leader") or start["members"][0]
 
 
 def first_timing(start: Start) -> Timing:

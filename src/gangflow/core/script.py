@@ -9,8 +9,8 @@ class Script(NamedTuple):
 
     command: Sequence[str]
     """`["train.py", ...]`, `["-m", "module", ...]`, or any other program with its arguments."""
-    nodes: int | None = None
-    """The workers: 1 unless this or `roles` says otherwise."""
+    nodes: int | str | None = None
+    """The workers: 1 unless this or `roles` says otherwise. `"2:4"` is an elastic size."""
     nproc_per_node: int | str = 1
     """A number, or as for torchrun `"gpu"`, `"cpu"` or `"auto"`."""
     framework: str = "torch"
@@ -40,3 +40,5 @@ class Script(NamedTuple):
     """Files and folders that go to the pods too, though they are ignored, large or outside the repository."""
     exclude: str | Sequence[str] = ()
     """Files, folders and patterns that do not go to the pods."""
+    spares: int = 0
+    """Nodes that are kept ready to take a lost one's place."""

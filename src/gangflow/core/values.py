@@ -143,6 +143,16 @@ def mapping(value: object) -> dict[str, Any]:
     return dict(parsed)
 
 
+def size_range(value: object) -> tuple[int, int]:
+    """Parse a size of 1 or more, or `MIN:MAX`."""
+    if not isinstance(value, str) or ":" not in value:
+        return at_least_one(value), at_least_one(value)
+    least, most = map(at_least_one, value.split(":", 1))
+    if least > most:
+        raise ValueError(f"{value} has its larger number first. Write {most}:{least}.")
+    return least, most
+
+
 def at_least_one(value: object) -> int:
     if not count(value):
         raise refuse(value, "1 or more")

@@ -47,7 +47,7 @@ def uses(target: object) -> list[Use]:
 
 
 step = Decorator("step", "Make a method a step. `start=True` and `end=True` free the first and last of their names.")
-parallel = Decorator("parallel", "Run the step as a gang of `num_parallel` nodes: `framework`, `nproc_per_node=1`.")
+parallel = Decorator("parallel", "Run a gang of `num_parallel` nodes: `framework`, `nproc_per_node`, `spares`.")
 pytorch_parallel = Decorator("parallel", "Metaflow's gang for PyTorch: `master_port`.", framework="pytorch_parallel")
 retry = Decorator("retry", "Run a failed step again: `times=3`, `minutes_between_retries`, `disruptions=10`.")
 catch = Decorator("catch", "Go on after the step has failed for good: `var=None`, `print_exception=True`.")

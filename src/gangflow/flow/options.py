@@ -67,7 +67,12 @@ _PYPI: Parsers = {"packages": _versions, "python": _python, "disabled": values.b
 _CONDA: Parsers = {**_PYPI, "libraries": _versions}
 _ON_STEPS: dict[str, Parsers | None] = {
     "step": {"start": values.boolean, "end": values.boolean},
-    "parallel": {"framework": values.text, "nproc_per_node": values.at_least_one, "master_port": _port},
+    "parallel": {
+        "framework": values.text,
+        "nproc_per_node": values.at_least_one,
+        "master_port": _port,
+        "spares": values.count,
+    },
     "retry": {"times": values.count, "minutes_between_retries": values.number, "disruptions": values.count},
     "catch": {"var": _attribute, "print_exception": values.boolean},
     "timeout": dict.fromkeys(("seconds", "minutes", "hours"), values.number)

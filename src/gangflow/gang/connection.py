@@ -147,7 +147,7 @@ class InnerConnection(Connection[Sent, Received]):
     """One end of the connection between a leader and the member in its own process. Nothing is encoded."""
 
     def __init__(self, other: "InnerConnection[Received, Sent] | None" = None) -> None:
-        self.peer = "the leader" if other else "slot 0"
+        self.peer = "the leader" if other else "its own member"
         self.fell_silent = False
         self._inbox: asyncio.Queue[Received | None] = asyncio.Queue()
         self._missed_beats = 0

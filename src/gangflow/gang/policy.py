@@ -9,6 +9,7 @@ The budgets follow from the task's verdicts alone, so all who read those agree:
 - A checkpoint is *new* if no earlier attempt has ended on the same content.
 - A stall is *futile* if it is the third in a row at one place, with no new checkpoint between them. It uses a retry.
 - A stale import is our own doing, and uses nothing. No agent has more than one in a task.
+- Nor does an elastic gang's growth, which needs a checkpoint each time.
 """
 
 import collections
@@ -22,9 +23,8 @@ from gangflow.core.records import NO_ATTEMPT, Verdict
 from gangflow.gang.protocol import MemberStatus
 
 # These are no fault of the user's code, so they have a budget apart from @retry.
-DISRUPTIONS = frozenset(
-    {"pod_deleted", "preempted", "drained", "suspended", "node_lost", "stalled", "stopped", "stale_import"}
-)
+_OUR_OWN = frozenset({"stale_import", "resized"})
+DISRUPTIONS = _OUR_OWN | {"pod_deleted", "preempted", "drained", "suspended", "node_lost", "stalled", "stopped"}
 _UNCAUGHT = ("store", "packages", "stopped")
 LONGEST_BACKOFF = 60.0
 _FUTILE_STALLS = 3
@@ -122,7 +122,7 @@ def _spent(verdicts: Sequence[Verdict], policy: FailurePolicy) -> _Spent:
         is_disrupted = cause["kind"] in DISRUPTIONS and stalls < _FUTILE_STALLS
         if not is_disrupted:
             retries += 1
-        elif cause["kind"] != "stale_import":
+        elif cause["kind"] not in _OUR_OWN:
             disruptions += 1
     return _Spent(retries, disruptions, is_disrupted, stalls)
 

@@ -9,7 +9,7 @@
     agent, local back end ─ ToForkServer ──► fork server
                           ◄─ FromForkServer ─
 
-The leader is the agent of slot 0, and is a member too. A message is a TypedDict whose `op` tells its kind, and
+The leader is one of the agents, and a member too. A message is a TypedDict whose `op` tells its kind, and
 `gangflow.core.wire` frames it. A remote call is a `Request`, tagged by `call`, in a `Call`. It travels from a task
 towards the launcher until someone can answer it. The `Response`, tagged by `reply`, comes back in a `Reply`.
 
@@ -407,6 +407,13 @@ class MemberDown(TypedDict):
     gone: bool
 
 
+class Room(TypedDict):
+    """So many of the gang's nodes run, or are starting with nothing in their way."""
+
+    op: Literal["room"]
+    nodes: int
+
+
 class Halt(TypedDict):
     """Stop the task, with no further attempt."""
 
@@ -420,7 +427,7 @@ class Ack(TypedDict):
     offset: int
 
 
-LauncherToLeader = Heartbeat | Assign | MemberUp | MemberDown | Halt | Ack | Reply
+LauncherToLeader = Heartbeat | Assign | MemberUp | MemberDown | Room | Halt | Ack | Reply
 
 
 # From the leader to the launcher.
@@ -438,6 +445,19 @@ class Refused(TypedDict):
 
     op: Literal["refused"]
     why: str
+
+
+class LedBy(TypedDict):
+    """The agent does not lead, as it has a leader."""
+
+    op: Literal["led_by"]
+    agent: str
+
+
+class Resigned(TypedDict):
+    """The leader is about to end. It has no attempt under way, and another may lead at once."""
+
+    op: Literal["resigned"]
 
 
 class MemberStatus(TypedDict, total=False):
@@ -482,7 +502,34 @@ class DebugLine(TypedDict):
     text: str
 
 
-LeaderToLauncher = Welcome | Refused | LeaderHeartbeat | Events | RankStates | DebugLine | Call
+LeaderToLauncher = Welcome | Refused | LedBy | Resigned | LeaderHeartbeat | Events | RankStates | DebugLine | Call
+
+
+# Between two agents, before one is the other's member.
+
+
+class Seek(TypedDict):
+    """The caller looks for its leader. It is answered by `Lead` or `LeaderHint`."""
+
+    op: Literal["seek"]
+
+
+class Lead(TypedDict):
+    """A leader's first message to a member, whichever has called."""
+
+    op: Literal["lead"]
+    agent: str
+    slot: int
+    address: str
+    term: float  # 0 if no launcher has appointed it
+
+
+class LeaderHint(TypedDict):
+    """What an agent that does not lead knows of the leader."""
+
+    op: Literal["leader_hint"]
+    lead: Lead | None
+    has_lost_leader: bool
 
 
 # From the leader to a member.
@@ -594,6 +641,7 @@ class Dismiss(TypedDict):
 
 LeaderToMember = (
     Heartbeat
+    | Lead
     | SetDebug
     | Preload
     | LateNotes
@@ -626,8 +674,13 @@ class Hello(TypedDict):
     about: dict[str, str]
     last_task: TaskSpec | None  # a leader that replaces another may have no launcher to tell it
     late_notes: LateNotes | None
+    last_rank: tuple[str, int] | None  # with the `attempt_id` before it
     obstore_platform: list[str | int] | None  # of the bundle that it holds
     has_old_task: bool  # its task under the last leader still runs; `OldTaskEnded` follows
+
+
+def attempt_id(task_spec: TaskSpec, attempt: int) -> str:
+    return f"{task_spec['run']}/{task_spec['task']}/{attempt}"
 
 
 class MemberHeartbeat(TypedDict):
@@ -871,12 +924,14 @@ TaskToAgent = TaskReady | TaskSaving | TaskResult | TaskFailed | CommandExited |
 
 
 class LauncherHello(TypedDict):
-    """Make this connection the launcher's channel. It is answered by `Welcome` or `Refused`."""
+    """Make this connection the launcher's channel. It is answered by `Welcome`, `Refused` or `LedBy`."""
 
     op: Literal["launcher"]
     version: int
     offset: int  # up to which it has the events
     is_debugging: bool
+    term: float  # see `gang/appointment.py`
+    deposed: str
 
 
 class Reenter(TypedDict):

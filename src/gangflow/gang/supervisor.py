@@ -8,7 +8,7 @@ Invariants:
 
 - A lost channel ends nothing. The gang goes on, and the supervisor connects again. It has the leader replaced only if
   the back end, too, finds signs that its machine is gone.
-- A leader's replacement may be up while the leader uses its grace period. It is told nothing until that one is gone.
+- Other agents may be up while the leader uses its grace period. None is asked to lead until it resigns or is gone.
 - Every new channel is told all: the agents that are down, those that are up, and the task.
 - Each event is passed on once. The offset counts within one leader's spool, and starts again with a new leader.
 - Events and verdicts that an agent still has from another task, or from an earlier launcher's attempts, are dropped.
@@ -27,9 +27,10 @@ from gangflow.core import debug, secrets, wire
 from gangflow.core.aio import Background, Changes, cancel, first_of, now
 from gangflow.core.causes import Cause
 from gangflow.core.events import Emit, Event, Rank, Watch
-from gangflow.core.gang import Gang
+from gangflow.core.gang import Gang, sizes_of, slot_count
 from gangflow.core.records import NO_ATTEMPT, Verdict
 from gangflow.gang import policy, protocol
+from gangflow.gang.appointment import Appointments
 from gangflow.gang.backends.base import (
     Allocation,
     AllocationEvent,
@@ -39,6 +40,7 @@ from gangflow.gang.backends.base import (
     Expired,
     GaveWay,
     OpenChannel,
+    Room,
     Up,
     Waiting,
 )
@@ -93,7 +95,12 @@ class GangSupervisor:
         self._deaths: collections.Counter[int] = collections.Counter()  # by slot, since the last attempt began
         self._failure: Cause | None = None  # why the allocation is of no use
         self._has_expired = False
+        self._room: Room | None = None
+        self._appointments = Appointments(self._task_spec, self._up, self._down)
         # What the leader has said:
+        self._leader: Up | None = None
+        self._is_running = False  # an attempt is
+        self._reached: set[str] = set()  # the agents that were up when an attempt began
         self._channel: ChannelToLeader | None = None
         self._offset = 0
         self._announced = 0  # attempts whose failure has been shown
@@ -106,7 +113,7 @@ class GangSupervisor:
     async def run(self, backend: Backend) -> Verdict | None:
         """Return the task's last verdict, or None if the gang has to be allocated again."""
         self._show_waiting()
-        self._log("allocating %d slots", self._task_spec["size"])
+        self._log("allocating %d slots", slot_count(self._task_spec))
         self._allocation = await backend.allocate(self._gang, self._on_allocation_event)
         self._calls = GangCalls(self._task_spec, self._records, self._allocation, self._emit, self._retire)
         supervising = asyncio.create_task(
@@ -140,20 +147,25 @@ class GangSupervisor:
 
     async def _supervise(self) -> Verdict | None:
         while True:
-            await self._changes.until(lambda: 0 in self._up or self._is_broken() or self._is_retired)
-            leader = self._up.get(0)
+            await self._changes.until(lambda: self._appointments.candidate() or self._is_broken() or self._is_retired)
+            leader = self._appointments.candidate()
             if leader and not self._is_broken() and not self._is_retired:
                 await self._follow(leader)
             if self._verdict or self._is_retired:
                 return self._verdict
+            if leader and self._appointments.is_passed_over(leader) and not self._is_broken():
+                continue
             verdict = await self._on_leader_lost(leader)
             if verdict or self._has_expired:
                 return verdict
 
     async def _follow(self, leader: Up) -> None:
         """Return when the task is finished, or this leader cannot finish it."""
+        self._appointments.begin()
+        self._leader = leader
         self._offset = 0
         self._leader_status = {}
+        self._unreachable_since = None
         retired = self._changes.until(lambda: self._is_retired)
         await first_of(self._keep_channel(leader), self._until_lost(leader), retired)
 
@@ -161,14 +173,20 @@ class GangSupervisor:
         def is_gone() -> bool:
             return leader.id in self._down and self._down[leader.id].gone
 
-        await self._changes.until(lambda: is_gone() or self._is_broken())
-        await self._changes.until(lambda: not self._channel, timeout=1)  # for its last lines
+        def is_done() -> bool:
+            return self._appointments.has_ended(leader) or self._appointments.is_passed_over(leader)
+
+        await self._changes.until(lambda: is_gone() or is_done() or self._is_broken())
+        await self._changes.until(lambda: is_done() or not self._channel, timeout=1)  # for its last lines
 
     async def _on_leader_lost(self, leader: Up | None) -> Verdict | None:
         """Abandon the open attempt. Returns the task's last verdict, or None if a new leader is to go on."""
         self.waiting_since = now()
         self._show_waiting()
+        self._is_running = False
         cause = self._cause_of_loss(leader)
+        if leader:
+            self._appointments.note_ended(leader)
         self._log("the gang has no leader (%s); abandoning any open attempt", cause["kind"])
         verdicts = await asyncio.to_thread(self._records.abandon_open_attempt, self._task_spec, cause)
         has_succeeded = bool(verdicts) and verdicts[-1]["cause"] is None
@@ -180,7 +198,7 @@ class GangSupervisor:
         if len(verdicts) > self._announced:
             self._on_event({"kind": "restarting", "task": self._task, "verdict": verdicts[-1], "wait": 0})
         elif cause["kind"] != "suspended":  # or else the back end says what the gang waits for
-            self._say_waiting(f"rank 0 is replaced: {cause['message']}")
+            self._say_waiting(f"the gang's leader is replaced: {cause['message']}")
         return None
 
     def _is_broken(self) -> bool:
@@ -191,6 +209,8 @@ class GangSupervisor:
             return self._failure
         if leader and leader.id in self._down:
             return policy.with_memory(self._down[leader.id].cause, self._leader_status)
+        if leader and self._appointments.has_ended(leader):
+            return {"kind": "pod_deleted", "message": "its agent was told to end"}
         return {"kind": "stopped", "message": "its pods waited too long for a launcher"}
 
     # What the back end says.
@@ -205,6 +225,11 @@ class GangSupervisor:
                 self._on_down(event)
             case Waiting():
                 self._say_waiting(event.reason)
+            case Room():
+                self._room = event
+                self._send({"op": "room", "nodes": event.nodes})
+                if event.shortage:
+                    self._emit({"kind": "notice", "text": event.shortage})
             case AllocationFailed():
                 self._give_up(event.cause)
             case Expired():
@@ -219,7 +244,7 @@ class GangSupervisor:
         self._log("slot %d is down (%s); gone=%s", down.slot, down.cause["kind"], down.gone)
         if down.gone and down.cause["kind"] not in policy.DISRUPTIONS:
             self._deaths[down.slot] += 1
-            if self._deaths[down.slot] >= MAX_STARTUP_FAILURES:
+            if self._deaths[down.slot] >= MAX_STARTUP_FAILURES and not self._can_do_without_one():
                 self._log("giving up: slot %d has lost %d agents in a row", down.slot, self._deaths[down.slot])
                 self._failure = down.cause
         up = self._up.get(down.slot)
@@ -227,6 +252,10 @@ class GangSupervisor:
             del self._up[down.slot]
         self._down[down.id] = down
         self._send(_member_down(down))
+
+    def _can_do_without_one(self) -> bool:
+        """Return whether an attempt runs that may not need a slot which is in trouble, as when that is a spare."""
+        return self._is_running and sizes_of(self._task_spec).is_flexible
 
     def _give_up(self, cause: Cause) -> None:
         if not self._failure:
@@ -302,8 +331,15 @@ class GangSupervisor:
 
     async def _connect(self, leader: Up, stack: contextlib.AsyncExitStack) -> ChannelToLeader:
         control = await stack.enter_async_context(self._allocation.connect(leader.id))
-        is_debugging = debug.is_enabled()
-        control.send({"op": "launcher", "version": wire.VERSION, "offset": self._offset, "is_debugging": is_debugging})
+        hello: protocol.LauncherHello = {
+            "op": "launcher",
+            "version": wire.VERSION,
+            "offset": self._offset,
+            "is_debugging": debug.is_enabled(),
+            "term": self._appointments.term,
+            "deposed": self._appointments.deposed,
+        }
+        control.send(hello)
         return control.switch_to(f"the leader of {self._task}")
 
     def _brief(self, channel: ChannelToLeader) -> None:
@@ -311,6 +347,8 @@ class GangSupervisor:
             channel.send(_member_down(down))
         for up in self._up.values():
             channel.send(_member_up(up))
+        if self._room:
+            channel.send({"op": "room", "nodes": self._room.nodes})
         waited = now() - self.waiting_since
         channel.send({"op": "assign", "task_spec": self._task_spec, "waited": waited, "is_watched": bool(self._watch)})
 
@@ -319,7 +357,7 @@ class GangSupervisor:
         first = await first_of(channel.receive(), asyncio.sleep(self._heartbeat_timeout))
         if first:
             self._on_message(first, channel)
-        return bool(first)
+        return bool(first and first["op"] != "led_by")
 
     async def _listen(self, channel: ChannelToLeader) -> None:
         async for message in channel:
@@ -332,7 +370,15 @@ class GangSupervisor:
     def _on_message(self, message: protocol.LeaderToLauncher, channel: ChannelToLeader) -> None:
         match message["op"]:
             case "welcome":
+                self._appointments.note_accepted()
                 self._check_python(message["python"])
+            case "led_by":
+                self._appointments.note_named(message["agent"])
+                self._changes.notify()
+            case "resigned":
+                assert self._leader
+                self._appointments.note_ended(self._leader)
+                self._changes.notify()
             case "refused":
                 self._give_up({"kind": "refused", "message": message["why"]})
             case "heartbeat":
@@ -373,7 +419,10 @@ class GangSupervisor:
             return
         if event["kind"] == "started":
             self._deaths.clear()
+            self._is_running = True
+            self._reached = {up.id for up in self._up.values()}
         if event["kind"] == "restarting":
+            self._is_running = False
             self.waiting_since = now()
             self._announced = event["verdict"]["attempt"] + 1
         self._emit(event)
@@ -396,6 +445,14 @@ class GangSupervisor:
         if self._unreachable_since is None:
             self._unreachable_since = now()
         seconds = now() - self._unreachable_since
+        lost = [self._up[slot].id for slot in unreachable if self._up[slot].id in self._reached]
+        if lost and seconds > self._heartbeat_timeout:  # with the last leader, which could not report them
+            self._reached.difference_update(lost)
+            for agent in lost:
+                self._background.start(self._allocation.replace(agent))
+            return
+        if self._can_do_without_one():
+            return
         ports = sorted({self._up[slot].port for slot in unreachable})
         trouble = f"rank 0 cannot reach ranks {unreachable} on the ports {ports}; does a NetworkPolicy block them?"
         if seconds > self._allocation.meeting_timeout:

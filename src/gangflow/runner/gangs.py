@@ -46,9 +46,11 @@ class Gangs(NamedTuple):
         step = self.plan.steps[task.node.name]
         run = self.run
         is_gang = task.node.has("parallel")
-        nproc = step.options.get("parallel", {}).get("nproc_per_node", 1)
-        if task.size * nproc > MAX_RANKS:
-            raise task.node.error(f"would have {task.size * nproc} ranks, and a gang has at most {MAX_RANKS}.")
+        parallel = step.options.get("parallel", {})
+        nproc = parallel.get("nproc_per_node", 1)
+        slots = (task.size + parallel.get("spares", 0)) * nproc
+        if slots > MAX_RANKS:
+            raise task.node.error(f"would have {slots} ranks, and a gang has at most {MAX_RANKS}.")
         work: Work = {
             "is_join": task.node.is_join,
             "is_gang": is_gang,
@@ -92,6 +94,8 @@ class Gangs(NamedTuple):
             "node_environments": [],
             "work": work,
         }
+        if parallel.get("spares"):
+            assignment["spares"] = parallel["spares"]
         about = {"flow_name": run["flow"], "run_id": run["id"], "step_name": task.node.name, "task_id": task.id}
         about |= {"user": run["user"], **{key: value for key, value in run["project"].items() if key.endswith("name")}}
         return Gang((step.role(task.size),), assignment, about)

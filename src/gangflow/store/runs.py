@@ -25,7 +25,7 @@ from gangflow.core.causes import Cause
 from gangflow.core.debug import ignoring
 from gangflow.core.events import Event
 from gangflow.core.folders import DurableFolders
-from gangflow.core.gang import TaskSpec
+from gangflow.core.gang import TaskSpec, resized
 from gangflow.core.records import End, Ref, Result, Run, Start, Verdict
 from gangflow.exception import GangflowError, StoreError
 from gangflow.store import index
@@ -307,25 +307,29 @@ class RunRecords:
         return self.verdict(task, verdict["attempt"]).claim(verdict)
 
     def abandon_open_attempt(self, spec: TaskSpec, cause: Cause) -> list[Verdict]:
-        """End the attempt whose leader is gone, if there is one, and return all of the task's verdicts."""
+        """End the attempt whose leader is gone, if there is one, and return all of the task's verdicts.
+
+        The cause's `rank` is a slot, as a back end knows no more. The verdict gets the rank that the slot had.
+        """
         task = spec["task"]
         numbers = self.attempts_of(task)
         verdicts = self._verdicts(task, numbers)
         if len(verdicts) in numbers.started:
-            verdict = new_verdict(spec, len(verdicts), cause=cause)
-            timing = self._last_timing(task, len(verdicts))
+            start = self.start(task, len(verdicts)).require()
+            attempt_spec = resized(spec, len(start["members"]) // spec["nproc"])
+            verdict = new_verdict(attempt_spec, len(verdicts), cause=_with_rank_of_slot(cause, start))
+            timing = self._last_timing(task, start)
             if timing:
                 verdict["timing"] = timing
             verdicts.append(self.conclude(task, verdict))
         return verdicts
 
-    def _last_timing(self, task: str, attempt: int) -> shapes.Timing | None:
+    def _last_timing(self, task: str, start: Start) -> shapes.Timing | None:
         """Return what is stored of an attempt that has begun, or None if its leader keeps no timing."""
-        timing = self.timing(task, attempt).read()
+        timing = self.timing(task, start["attempt"]).read()
         if timing:
             return timing
-        start = self.start(task, attempt).read()
-        return shapes.first_timing(start) if start and "waiting" in start else None
+        return shapes.first_timing(start) if "waiting" in start else None
 
     def open_attempts(self) -> dict[str, Start]:
         """Return, by task, the attempts that have begun and have no verdict."""
@@ -355,6 +359,16 @@ def _add_attempt(numbers: AttemptNumbers, record_name: str) -> None:
     if match:
         kind = numbers.started if match[2] == "start" else numbers.concluded
         kind.add(int(match[1]))
+
+
+def _with_rank_of_slot(cause: Cause, start: Start) -> Cause:
+    if "rank" not in cause or "slots" not in start:
+        return cause
+    translated = cause.copy()
+    slot = translated.pop("rank")
+    if slot in start["slots"]:
+        translated["rank"] = start["slots"].index(slot)
+    return translated
 
 
 def new_verdict(

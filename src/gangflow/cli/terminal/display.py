@@ -160,6 +160,8 @@ def _progress(event: Event) -> str:
     cause = verdict["cause"]
     if not cause:
         return "Done." if event["kind"] == "finished" else f"Reused from run {verdict['made_by']}."
+    if cause["kind"] == "resized":
+        return f"Attempt {verdict['attempt'] + 1} ends after a checkpoint, as {cause['message']}."
     if event["kind"] == "caught":
         outlook = "@catch lets the flow go on"
     else:

@@ -60,12 +60,14 @@ class AgentConfig(NamedTuple):
     heartbeat_timeout: float
     host: Host
     outlives_launcher: bool = False  # if not, the next three fields are unused
-    leader_host: str = ""  # a name at which to look for the leader when no launcher introduces it
+    leader_host: str = ""  # the name of the first pod, as `NAME-0.DOMAIN`, for when no launcher introduces a leader
     patience: float = 0  # seconds to wait for a lost launcher or leader
     start_timeout: float = 0
     is_on_host_network: bool = False  # pods of its gang share their nodes' ports with other pods
     # The launcher's, for the store. A local agent's own environment includes its step's `@environment`.
     cloud_variables: dict[str, str] | None = None
+    nproc: int = 1  # slots to a pod
+    is_flexible: bool = False  # its gang can do without any one pod, so slot 0 need not be the one that leads
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "AgentConfig":

@@ -1,4 +1,4 @@
-"""An agent's process, in a pod or as a fork on a laptop: its sockets, its member, and in slot 0 the leader.
+"""An agent's process, in a pod or as a fork on a laptop: its sockets, its member, and in one of them the leader.
 
 Each rank has its own agent, also when several share a pod, so that output, stacks and blame need no second code path.
 """
@@ -15,12 +15,19 @@ from typing import Any, NoReturn
 from gangflow.core import debug
 from gangflow.core.aio import Background, first_of
 from gangflow.gang import protocol
-from gangflow.gang.agent import ports, proctree
+from gangflow.gang.agent import proctree, seeking
 from gangflow.gang.agent.config import AgentConfig
 from gangflow.gang.agent.member import Member
 from gangflow.gang.agent.output import Pipes
 from gangflow.gang.agent.services import AgentServices
-from gangflow.gang.connection import BUFFER, ClientConnection, Connection, InnerConnection, LeaderConnection, dial
+from gangflow.gang.connection import (
+    BUFFER,
+    ChannelToLauncher,
+    ClientConnection,
+    Connection,
+    InnerConnection,
+    LeaderConnection,
+)
 from gangflow.gang.forkserver.client import ForkServer
 from gangflow.gang.leader.leader import Leader
 
@@ -70,8 +77,10 @@ class Agent:
 
     def __init__(self, config: AgentConfig, services: AgentServices) -> None:
         self._config = config
+        self._services = services
         self._member = Member(config, services)
-        self._leader = Leader(config, services) if config.slot == 0 else None
+        self._leader = Leader(config, services) if config.slot == 0 and not config.is_flexible else None
+        self._deposed = asyncio.Event()
         self._background = Background()
 
     async def run(self, control_socket: socket.socket, listener: socket.socket | None) -> int:
@@ -80,8 +89,7 @@ class Agent:
         servers = [await asyncio.start_unix_server(self._on_client, sock=control_socket, limit=BUFFER)]
         if listener:
             servers.append(await asyncio.start_server(self._on_agent, sock=listener, limit=BUFFER))
-        working = self._lead(self._leader) if self._leader else self._follow()
-        is_done = await first_of(working, self._background.failure())
+        is_done = await first_of(self._work(), self._background.failure())
         for server in servers:
             server.close()
         return 0 if is_done else _REPLACE_ME
@@ -92,16 +100,34 @@ class Agent:
         if self._leader:
             self._leader.terminate()
 
+    async def _work(self) -> bool:
+        """Serve leaders, or be one. Returns True if no replacement for this agent is wanted."""
+        is_done = False if self._leader else await self._follow()
+        if self._leader:
+            return await first_of(self._lead(self._leader), self._until_deposed())
+        return is_done
+
     async def _lead(self, leader: Leader) -> bool:
-        """Lead the gang, with this agent's own member in it. Returns True if no replacement is wanted."""
+        """Lead the gang, with this agent's own member in it."""
         proctree.allow_open_files(2 * self._config.size + _OWN_FILES)  # each member's connection, and its port
+        await self._member.leave()
         inner: InnerConnection[protocol.LeaderToMember, protocol.MemberToLeader] = InnerConnection()
         self._background.start(leader.membership.serve(inner))
-        self._background.start(self._member.serve(inner.other))
+        self._background.start(self._member.serve(inner.other, None))
         return await leader.lead()
 
+    async def _until_deposed(self) -> bool:
+        await self._deposed.wait()
+        return False
+
+    def _become_leader(self) -> None:
+        debug.log("this agent becomes the leader")
+        self._member.stop_debug_lines()
+        self._leader = Leader(self._config, self._services)
+        self._member.changes.notify()
+
     async def _follow(self) -> bool:
-        """Serve one leader after another. Returns True if no replacement for this agent is wanted."""
+        """Serve one leader after another, until this agent ends or leads."""
         member = self._member
         patience = None
         if self._config.outlives_launcher:
@@ -109,46 +135,80 @@ class Agent:
             self._background.start(self._seek_leader())
 
         def may_end() -> bool:
-            return member.is_dismissed or (member.is_terminating and not member.is_working)
+            return bool(self._leader) or member.is_dismissed or (member.is_terminating and not member.is_working)
 
         while await member.changes.until(lambda: member.leader or may_end(), patience) and not may_end():
             await member.changes.until(lambda: not member.leader or may_end())
-        if member.leader:
+        if member.leader and not self._leader:
             await member.leader.drain()
         return member.is_dismissed or not member.is_terminating
 
     async def _seek_leader(self) -> None:
         """Find the leader by DNS whenever it does not call, which it can only if a launcher tells it where to."""
         member = self._member
-        config = self._config
-        choices = ports.choices(ports.first(0, 1, config.leader_host, config.is_on_host_network), config)
-        while True:
+        while not self._leader:
             await member.changes.until(lambda: not member.leader)
             await asyncio.sleep(_DNS_AFTER_SECONDS)
-            if member.leader:
+            if member.leader or self._leader:
                 continue
-            debug.log("no leader has called; trying %s", self._config.leader_host)
-            for port in choices:
-                leader = await dial(config.leader_host, port, config.token, "the leader")
-                if leader:
-                    await self._join(leader)
-                    break
+            found = await seeking.seek(self._config)
+            if isinstance(found, seeking.Found):
+                await self._join(*found)
+            elif self._is_left_to_lead(found):
+                self._become_leader()
+
+    def _is_left_to_lead(self, hints: list[protocol.LeaderHint]) -> bool:
+        """Return whether to lead with no launcher's word. Only slot 0 does, and only if a peer answers it."""
+        member = self._member
+        if self._config.slot or not hints or self._leader or member.leader or member.is_terminating:
+            return False
+        return member.has_lost_leader or any(hint["has_lost_leader"] for hint in hints)
 
     def _on_agent(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._background.start(self._serve_agent(Connection(reader, writer)))
 
     async def _serve_agent(self, connection: Connection[Any, Any]) -> None:
-        if not await connection.authenticate(self._config.token, calling=False):
-            return
-        if self._leader:
-            await self._leader.membership.serve(connection)
-        else:
-            await self._join(connection.switch_to("the leader"))
+        """Serve a leader that calls, or an agent that looks for one."""
+        member = self._member
+        with contextlib.closing(connection):
+            if not await connection.authenticate(self._config.token, calling=False):
+                return
+            first: protocol.Lead | protocol.Seek | None = await connection.receive()
+            if not first:
+                return
+            if first["op"] == "lead":
+                await self._join(connection.switch_to("the leader"), first)
+            elif self._leader:
+                await self._leader.membership.serve(connection)
+            else:
+                connection.send({"op": "leader_hint", "lead": member.lead, "has_lost_leader": member.has_lost_leader})
+                await connection.drain()
 
-    async def _join(self, leader: LeaderConnection) -> None:
+    async def _join(self, leader: LeaderConnection, lead: protocol.Lead) -> None:
+        """Serve that leader, unless this agent has or is one whose term is no earlier."""
+        member = self._member
         with contextlib.closing(leader):
-            if not self._member.leader and not self._member.is_terminating:
-                await self._member.serve(leader)
+            if self._leader and lead["term"] > self._leader.membership.term:
+                debug.log("this leader ends, as the agent %s was appointed after it", lead["agent"])
+                self._deposed.set()
+            if member.is_terminating:
+                return
+            if member.lead and member.lead["agent"] != lead["agent"] and lead["term"] > member.lead["term"]:
+                await member.leave()
+            if not member.leader and not self._leader:
+                await member.serve(leader, lead)
+
+    async def _serve_launcher(self, launcher: ChannelToLauncher, hello: protocol.LauncherHello) -> None:
+        """Lead for this launcher, or name the agent that does."""
+        member = self._member
+        if self._config.is_flexible and not self._leader and not member.is_terminating:
+            if member.lead and member.lead["agent"] != hello["deposed"]:
+                launcher.send({"op": "led_by", "agent": member.lead["agent"]})
+                await launcher.drain()
+                return
+            self._become_leader()
+        if self._leader:
+            await self._leader.serve_launcher(launcher, hello)
 
     def _on_client(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._background.start(self._serve_client(Connection(reader, writer, "the control socket")))
@@ -165,8 +225,7 @@ class Agent:
         process = self._member.process
         match request["op"]:
             case "launcher":
-                if self._leader:
-                    await self._leader.serve_launcher(client.switch_to("the launcher"), request)
+                await self._serve_launcher(client.switch_to("the launcher"), request)
             case "get_stacks":
                 if self._leader:
                     client.send({"op": "stacks", "stacks": await self._leader.membership.stacks()})

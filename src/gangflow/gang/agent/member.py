@@ -35,6 +35,8 @@ class Member:
         self._waiting_preload: protocol.Preload | None = None  # for a task of its last leader to end
         self._preloaded: TaskSpec | None = None  # since its last attempt
         self._told_notes: protocol.LateNotes | None = None  # to this leader
+        self._known_task: TaskSpec | None = None  # or of the one that it has got ready for since
+        self._last_rank: tuple[str, int] | None = None
         self._disk: Disk | None = None
         self._prefetcher: Prefetcher | None = None
         self._reservations = contextlib.ExitStack()  # which last as long as the agent
@@ -42,6 +44,7 @@ class Member:
         self._rank_ports = [self._reservations.enter_context(ports.reserved()) for _ in range(count)]
         self.changes = Changes()
         self.leader: LeaderConnection | None = None
+        self.lead: protocol.Lead | None = None  # who that leader is, unless it is this agent
         self.process: TaskProcess | None = None
         self.is_terminating = False
         self.is_dismissed = False
@@ -54,15 +57,16 @@ class Member:
             return False
         return bool(self.process or (self._disk and self._disk.owes_last_part))
 
-    async def serve(self, leader: LeaderConnection) -> None:
-        """Work for this leader until the connection ends."""
+    async def serve(self, leader: LeaderConnection, lead: protocol.Lead | None) -> None:
+        """Work for this leader until the connection ends. `lead` is None for the leader in this process."""
         self.leader = leader
+        self.lead = lead
         self.has_lost_leader = False
         self.changes.notify()
         leader.send(self._hello())
         self._debug_lines.use(leader.send)
         self._services.rpc.use(leader)
-        timeout = self._config.heartbeat_timeout if self._config.slot else None  # slot 0 leads itself
+        timeout = self._config.heartbeat_timeout if lead else None
         try:
             await first_of(
                 self._listen(leader), leader.keep_alive(timeout, self._heartbeat), self._background.failure()
@@ -78,7 +82,19 @@ class Member:
             debug.log("stopping the task, as its leader is lost")
             self.process.stop()  # the next leader is let in meanwhile, as what the task saves may need the relay
         self.leader = None
+        self.lead = None
         self.changes.notify()
+
+    async def leave(self) -> None:
+        """End the connection to the present leader, and return once another can be served."""
+        leader = self.leader
+        if leader:
+            leader.abort()
+            await self.changes.until(lambda: self.leader is not leader)
+
+    def stop_debug_lines(self) -> None:
+        """Leave the debug log to the leader that begins in this process."""
+        self._debug_lines.set_enabled(False)
 
     def terminate(self) -> None:
         """Tell the leader that this agent was told to end, which in a pod means that the pod is being taken away."""
@@ -95,11 +111,12 @@ class Member:
 
     def _on_message(self, message: protocol.LeaderToMember, leader: LeaderConnection) -> None:
         match message["op"]:
-            case "heartbeat":
+            case "heartbeat" | "lead":
                 pass
             case "set_debug":
                 self._debug_lines.set_enabled(message["is_enabled"])
             case "preload":
+                self._known_task = message["task_spec"]
                 self._waiting_preload = message
                 self._preload()
             case "late_notes":
@@ -114,6 +131,8 @@ class Member:
                 _hide_secrets(message["task_spec"])
                 self._end_preloading()
                 self._task_spec = message["task_spec"]
+                self._known_task = self._task_spec
+                self._last_rank = protocol.attempt_id(self._task_spec, message["attempt"]), message["rank"]
                 self.process = TaskProcess(self._config, self._services, leader, message, self.changes)
                 self._background.start(self._run(self.process, leader))
             case "go":
@@ -196,8 +215,9 @@ class Member:
             "rank_ports": self._rank_ports,
             "node": config.host.node,
             "about": about | config.host.metadata,
-            "last_task": self._task_spec,
             "late_notes": self._told_notes,
+            "last_task": self._known_task,
+            "last_rank": self._last_rank,
             "obstore_platform": bundle["platform"] if bundle else None,
             "has_old_task": self.process is not None,
         }

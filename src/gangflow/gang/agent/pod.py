@@ -90,6 +90,8 @@ def _config(given: dict[str, Any], place: int) -> AgentConfig:
         patience=given["patience"],
         start_timeout=given["start_timeout"],
         is_on_host_network=given["is_on_host_network"],
+        nproc=given["nproc"],
+        is_flexible=given["is_flexible"],
     )
 
 

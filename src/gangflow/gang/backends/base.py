@@ -1,7 +1,8 @@
 """The protocol between a launcher and a back end.
 
 A back end starts agents and reports what becomes of them. It runs no task and decides on no retry: tasks reach the
-agents as messages. It gives a gang *slots*, numbered from 0, and keeps an agent in each. The agent in slot 0 leads.
+agents as messages. It gives a gang *slots*, numbered from 0, and keeps an agent in each. `gang/appointment.py`
+says which one leads.
 
 - `Backend` lasts for a run. It is called in this order: `prepare`, `record_sites`, any number of `allocate` and
   `dismiss`, and `close`. For a run that has lost its launcher the order is `recall_sites` and `close`.
@@ -39,6 +40,7 @@ class Up(NamedTuple):
     host: str
     port: int
     about: dict[str, str]  # metadata that only the back end knows
+    node: str = ""
 
 
 class Down(NamedTuple):
@@ -54,6 +56,13 @@ class Waiting(NamedTuple):
     """Some agents have not started, for a reason that the user should see."""
 
     reason: str
+
+
+class Room(NamedTuple):
+    """So many of the gang's nodes run, or are starting with nothing in their way."""
+
+    nodes: int
+    shortage: str = ""  # why the others do not, if the gang can go on without them
 
 
 class AllocationFailed(NamedTuple):
@@ -72,7 +81,7 @@ class GaveWay(NamedTuple):
     reason: str
 
 
-AllocationEvent = Up | Down | Waiting | AllocationFailed | Expired | GaveWay
+AllocationEvent = Up | Down | Waiting | Room | AllocationFailed | Expired | GaveWay
 Listener = Callable[[AllocationEvent], None]
 
 

@@ -111,6 +111,12 @@ class Attempt:
             self._findings.halted = {"kind": "stopped", "message": why}
         self._changes.notify()
 
+    def grow(self, nodes: int) -> None:
+        """End the attempt so that the next can use that many nodes, unless it is about to end anyway."""
+        if not self._is_over() and not self._findings.overdue and self._ranks.all_in(RankState.RUNNING):
+            self._findings.halted = {"kind": "resized", "message": f"the gang grows to {nodes} nodes"}
+            self._changes.notify()
+
     # What the members say and do.
 
     def on_rank_report(self, slot: Slot, report: protocol.RankReport) -> None:
@@ -371,7 +377,8 @@ class Attempt:
         """Take the last cut. Others go on while ranks stop, since one may hang until the leader's own pod is gone."""
         from gangflow.gang.durable.tracker import Ending  # which no flow needs
 
-        other_disks = cutter.disks()[1:]
+        own = self._membership.own
+        other_disks = [disk for disk in cutter.disks() if self._ranks[disk[0]].slot is not own]
 
         def has_ended(disk: range) -> bool:
             return all(self._ranks[number].has_ended for number in disk)
@@ -379,7 +386,7 @@ class Attempt:
         def is_due() -> bool:
             if self._all_ended() or any(self._ranks[disk[0]].slot.is_gone for disk in other_disks):
                 return True
-            if self._ranks[0].slot.is_terminating:
+            if own and own.is_terminating:
                 return False
             return any(self._ranks[disk[0]].slot.is_terminating and has_ended(disk) for disk in other_disks)
 

@@ -19,10 +19,11 @@ from gangflow.gang.agent.spool import Spool
 from gangflow.gang.connection import ChannelToLauncher, RpcClient
 
 _BATCH = 256 << 10
+_RESIGNING_SECONDS = 1.0
 _TOO_FAST = "they came too fast to show; try `gangflow logs`"
 
 # What the channel does not handle by itself.
-LauncherCommand = protocol.Assign | protocol.MemberUp | protocol.MemberDown | protocol.Halt
+LauncherCommand = protocol.Assign | protocol.MemberUp | protocol.MemberDown | protocol.Room | protocol.Halt
 
 
 class Channel:
@@ -57,6 +58,12 @@ class Channel:
     async def flush(self, timeout: float) -> None:
         """Wait until the launcher has every event, if one is connected."""
         await self._changes.until(lambda: not self.connection or self._spool.start == self._spool.end, timeout)
+
+    async def resign(self) -> None:
+        """Tell the launcher that another may lead. A pod that ended at once would take the message with it."""
+        if self.connection:
+            self.connection.send({"op": "resigned"})
+            await self._changes.until(lambda: not self.connection, _RESIGNING_SECONDS)
 
     async def serve(
         self,

@@ -46,6 +46,7 @@ _LONGEST_PAUSE = 10.0
 _RETRY_SECONDS = 2.0
 _STRICT_TRIES = 10
 _CLAIM_SECONDS = 1.0  # between listings of the folders on a claim, or more if that would take over 2% of the time
+_REST_SECONDS = 1.0
 _LOOK_SECONDS = 1.5  # for the disks to see which files are open, before the ranks are stopped
 
 
@@ -188,6 +189,17 @@ class Cutter:
     async def keep_cutting(self) -> None:
         """Take cuts until `stop_cutting`, and then finish the one that is under way."""
         await first_of(self._keep_cutting(), self._watch_delay(), self._watch_claims())
+
+    async def until_at_rest(self) -> None:
+        """Return once no save seems to be under way, as one may have several files with pauses between them."""
+        while True:
+            checkpoints = self._timer.checkpoints
+            await asyncio.sleep(_REST_SECONDS)
+            if self._claims:
+                self._note(await asyncio.to_thread(self._claims.look))
+            is_saving = self._holds() or any(status["has_steady_changes"] for status in self._statuses.values())
+            if not is_saving and not (self._claims and self._timer.checkpoints > checkpoints):
+                return
 
     async def note_stop(self) -> None:
         """Let each disk see which files are open, before the ranks are signalled. Cuts then go on."""

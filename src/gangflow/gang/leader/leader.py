@@ -1,7 +1,7 @@
-"""The leader: the agent of slot 0, which runs a task's attempts until the task is over.
+"""The leader: the agent that runs a task's attempts until the task is over.
 
-The launcher assigns a task and reports agents that come and go. The leader waits until every slot is filled, gives out
-the ranks, runs an `Attempt`, stores its verdict, and asks `gang.policy` whether to go again. It decides on retries
+The launcher assigns a task and reports agents that come and go. The leader waits until it has enough slots, gives
+out the ranks, runs an `Attempt`, stores its verdict, and asks `gang.policy` whether to go again. It decides on retries
 itself so that a gang needs no launcher to recover. Its agents then wait for the next task.
 
 Invariants:
@@ -21,10 +21,10 @@ import time
 from typing import TYPE_CHECKING
 
 from gangflow.core import debug, wire
-from gangflow.core.aio import Background, Changes, first_of
+from gangflow.core.aio import Background, Changes, cancel, first_of
 from gangflow.core.causes import Cause
 from gangflow.core.events import Rank, watching_seconds
-from gangflow.core.gang import TaskSpec
+from gangflow.core.gang import TaskSpec, resized, sizes_of
 from gangflow.core.records import NO_ATTEMPT, Start, Verdict
 from gangflow.exception import StoreError
 from gangflow.gang import protocol
@@ -34,7 +34,8 @@ from gangflow.gang.connection import BEAT_SECONDS, ChannelToLauncher
 from gangflow.gang.leader.attempt import Attempt
 from gangflow.gang.leader.calls import MemberCalls
 from gangflow.gang.leader.channel import Channel, LauncherCommand
-from gangflow.gang.leader.membership import MemberReport, Membership, Slot, assign_ranks
+from gangflow.gang.leader.membership import MemberReport, Membership, Slot
+from gangflow.gang.leader.placement import Place, Placement, describe_change
 from gangflow.gang.leader.preloading import Preloader
 from gangflow.gang.leader.timing import Timer
 from gangflow.gang.policy import explain_futility, is_last_try, wait_before_next
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
 
 # Once its task is in a store that it reaches itself, a gang has only its last lines to show. This outlasts an outage.
 _LINGER_SECONDS = 120.0
-_PREDECESSOR_LOST: Cause = {"kind": "node_lost", "rank": 0, "message": "the gang lost its leader, with nobody watching"}
+_PREDECESSOR_LOST: Cause = {"kind": "node_lost", "message": "the gang lost its leader, with nobody watching"}
 _STOPPED = "the run was stopped"
 _OTHER_VERSION = "Its pods run another version of gangflow. Resume the run with that version."
 
@@ -65,6 +66,7 @@ class Leader:
         self._preloader = Preloader(config.host.is_remote)
         self._task_spec: TaskSpec | None = None  # of the task under way, or else of the last
         self._next_task_spec: TaskSpec | None = None
+        self._placement: Placement  # of that task
         self._attempt: Attempt | None = None
         self._replacing: dict[str, asyncio.Task[protocol.Ok]] = {}  # by agent
         self._is_working = False
@@ -83,6 +85,7 @@ class Leader:
         )
         if self._is_terminating:
             await self._channel.flush(timeout=2)
+            await self._channel.resign()
             return False
         for slot in self.membership.all():
             slot.connection.send({"op": "dismiss"})
@@ -99,6 +102,7 @@ class Leader:
         if hello["version"] != wire.VERSION:
             connection.send({"op": "refused", "why": _OTHER_VERSION})
             return
+        self.membership.term = hello["term"]
         if hello["is_debugging"] != self._channel.debug_lines.is_enabled:
             self._channel.debug_lines.set_enabled(hello["is_debugging"])
             for slot in self.membership.all():
@@ -117,6 +121,8 @@ class Leader:
                 self.membership.member_up(message)
             case "member_down":
                 self.membership.member_down(message)
+            case "room":
+                self.membership.room = message["nodes"]
             case "halt":
                 self._is_halted = True
                 if self._attempt:
@@ -143,6 +149,8 @@ class Leader:
             self._replacing.pop(slot.id).cancel()
         if hello["last_task"] and not self._task_spec:
             self._accept(hello["last_task"])
+        elif self._attempt and self._config.is_flexible:
+            self._ready_spares([slot])
         elif self._should_preload() or self._should_preload_replacement():
             self._preload([slot])
 
@@ -190,10 +198,10 @@ class Leader:
     # What the launcher is told.
 
     def _heartbeat(self) -> protocol.LeaderHeartbeat:
-        slots = self.membership.all()
+        own = self.membership.own
         return {
             "op": "heartbeat",
-            "status": slots[0].status if slots else {},
+            "status": own.status if own else {},
             "absent": self.membership.absent()[:8],
             "is_storing": bool(self._attempt and self._attempt.has_folders),
         }
@@ -215,19 +223,20 @@ class Leader:
             connection = self._channel.connection
             if not connection or not self._task_spec or not self._is_working:
                 continue
-            states: protocol.RankStates = {"op": "ranks", "task": self._task_spec["task"], "ranks": self._rank_views()}
+            views = self._rank_views(self._task_spec)
+            states: protocol.RankStates = {"op": "ranks", "task": self._task_spec["task"], "ranks": views}
             if shown != (connection, states):
                 shown = (connection, states)
                 connection.send(states)
                 await connection.drain()
 
-    def _rank_views(self) -> list[Rank]:
+    def _rank_views(self, task_spec: TaskSpec) -> list[Rank]:
         if self._attempt:
             return self._attempt.rank_views()
-        views = [Rank()] * self._config.size
-        for rank, slot in assign_ranks(self.membership.all()).items():
+        views = [Rank()] * sizes_of(task_spec).most * task_spec["nproc"]
+        for slot in self.membership.all():
             if not slot.is_terminating:
-                views[rank] = Rank("ready", slot.node)
+                views[self._placement.likely_rank(slot)] = Rank("ready", slot.node)
         return views
 
     # A task and its attempts.
@@ -241,8 +250,10 @@ class Leader:
                 self._next_task_spec = task_spec
             return
         debug.log("beginning the task %s of the run %s", task_spec["task"], task_spec["run"])
+        task_spec = resized(task_spec, sizes_of(task_spec).most)  # a member knows only its last attempt's copy
         self._task_spec = task_spec
         self._next_task_spec = None
+        self._placement = Placement(task_spec, self.membership, self._changes)
         self._is_working = True
         self._calls.begin_task(task_spec)
         self._preloader.begin(task_spec)
@@ -253,7 +264,7 @@ class Leader:
     def _should_preload(self) -> bool:
         if not self._config.host.is_remote or not self._is_working or self._attempt:
             return False
-        return not self.membership.is_complete()
+        return not self._placement.has_enough()
 
     def _should_preload_replacement(self) -> bool:
         """Return whether a pod may get ready while an attempt ends. Through the relay it would slow the last saves."""
@@ -263,8 +274,14 @@ class Leader:
 
     def _preload(self, slots: list[Slot]) -> None:
         """Have pods that are up early load the flow's libraries, as the wait for the last pod is otherwise idle."""
-        for rank, slot in assign_ranks(slots).items():
-            self._preloader.preload(slot, rank)
+        for slot in slots:
+            self._preloader.preload(slot, self._placement.likely_rank(slot))
+
+    def _ready_spares(self, slots: list[Slot]) -> None:
+        """Have slots that have no rank in the running attempt get ready to take one."""
+        for slot in slots:
+            slot.is_spare = True
+        self._preloader.keep_spares(slot for slot in self.membership.all() if slot.is_spare and not slot.is_terminating)
 
     async def _work(self, task_spec: TaskSpec) -> None:
         try:
@@ -284,7 +301,8 @@ class Leader:
     async def _run_attempts(self, task_spec: TaskSpec, records: RunRecords) -> Verdict | None:
         """Return the task's last verdict, or None if that is left to the next leader."""
         policy = task_spec["policy"]
-        verdicts = await self._services.store.call(records.abandon_open_attempt, task_spec, _PREDECESSOR_LOST)
+        lost: Cause = _PREDECESSOR_LOST if self._config.is_flexible else {**_PREDECESSOR_LOST, "rank": 0}
+        verdicts = await self._services.store.call(records.abandon_open_attempt, task_spec, lost)
         announced = len(verdicts)
         if self._config.host.is_isolated and wait_before_next(verdicts, policy) is not None:
             await first_of(self._clean_pods(task_spec), self._changes.until(self._is_interrupted))
@@ -298,10 +316,10 @@ class Leader:
                 self._channel.emit({"kind": "restarting", "task": task, "verdict": verdicts[-1], "wait": wait})
             if verdicts and not self._is_interrupted():
                 self._preloader.on_restart()
-                if wait or not self.membership.is_complete():
+                if wait or not self._placement.has_enough():
                     self._preload([slot for slot in self.membership.all() if not slot.is_terminating])
             await self._changes.until(self._is_interrupted, wait)
-            await self._changes.until(lambda: self._is_interrupted() or self.membership.is_complete())
+            await self._placement.until_due(len(verdicts), self._is_interrupted)
             if self._is_halted:
                 return new_verdict(task_spec, NO_ATTEMPT, cause={"kind": "stopped", "message": _STOPPED})
             if self._is_terminating:
@@ -320,7 +338,9 @@ class Leader:
     async def _run_attempt(self, task_spec: TaskSpec, records: RunRecords, verdicts: list[Verdict]) -> Verdict | None:
         """Run the next attempt, and store its verdict. Returns None if another leader has done either."""
         task = task_spec["task"]
-        slots = list(assign_ranks(self.membership.all()).values())
+        places = self._placement.choose(len(verdicts))
+        task_spec = resized(task_spec, len(places))
+        slots = self._give_ranks(task_spec, len(verdicts), places)
         start: Start = {
             "attempt": len(verdicts),
             "time": time.time(),
@@ -328,6 +348,8 @@ class Leader:
             "slots": [slot.index for slot in slots],
             "waiting": round(max(asyncio.get_running_loop().time() - self._waiting_since, 0), 4),
         }
+        if self.membership.own and self.membership.own is not slots[0]:
+            start["leader"] = self.membership.metadata(self.membership.own)
         timer = Timer(start, records.timing(task, len(verdicts)))
         cutter = self._cutter(task_spec, records, verdicts, slots, timer)
         self._attempt = Attempt(
@@ -335,19 +357,45 @@ class Leader:
         )
         debug.log("attempt %d begins; its slots, by rank: %s", start["attempt"], start["slots"])
         claim = self._services.store.call(records.begin, task, start)
+        growing = []
+        if cutter and len(places) < sizes_of(task_spec).most:
+            growing.append(self._background.start(self._grow(self._attempt, len(places), timer, cutter)))
         verdict = await self._attempt.run(claim, is_last_try(verdicts, task_spec["policy"]), self._waiting_since)
+        await cancel(growing)
         if not verdict:
             return None
         verdict = explain_futility(verdict, verdicts, task_spec["policy"])
         stored = await self._services.store.call(records.conclude, task, verdict)
         return verdict if stored == verdict else None
 
+    def _give_ranks(self, task_spec: TaskSpec, attempt: int, places: list[Place]) -> list[Slot]:
+        """Return the slots by rank. The others become spares."""
+        change = describe_change(task_spec, attempt, places)
+        if change:
+            self._channel.notice(change)
+        slots = [slot for place in places for slot in place.slots]
+        for rank, slot in enumerate(slots):
+            slot.last_rank = protocol.attempt_id(task_spec, attempt), rank
+            slot.is_spare = False
+        ranked = set(slots)
+        self._ready_spares([slot for slot in self.membership.all() if slot not in ranked and not slot.is_terminating])
+        return slots
+
+    async def _grow(self, attempt: Attempt, nodes: int, timer: Timer, cutter: "Cutter") -> None:
+        """End an elastic gang's attempt just after a checkpoint, once more nodes than these are ready."""
+        while True:
+            await timer.until_more_than(timer.checkpoints)
+            if self._placement.count() > nodes:
+                await cutter.until_at_rest()
+            if self._placement.count() > nodes:
+                attempt.grow(self._placement.count())
+
     def _is_interrupted(self) -> bool:
         return self._is_halted or self._is_terminating
 
     async def _clean_pods(self, task_spec: TaskSpec) -> None:
         """Return once the pods look like new ones. If they cannot, the launcher removes them."""
-        await self._changes.until(self.membership.is_complete)
+        await self._changes.until(self._placement.has_enough)
         changed = await self.membership.clean_pods(task_spec["run"], task_spec["task"])
         if changed:
             await self._channel.rpc.call({"call": "retire", "changed": changed})

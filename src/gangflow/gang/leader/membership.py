@@ -1,7 +1,7 @@
-"""The leader's view of its members: which slots are filled, by which agents, and which rank each is given.
+"""The leader's view of its members: which slots are filled, and by which agents.
 
 A back end gives slots, each with an index. An agent that replaces a lost one has the same index and a new id. Ranks
-belong to an attempt, and `assign_ranks` alone gives them out.
+belong to an attempt, and `gang/leader/placement.py` alone gives them out.
 
 A replacement may come while the agent before it still uses its grace period. It then waits as that slot's *successor*:
 it can get ready for the task, but fills the slot only when the other is gone, and so has saved all that it will.
@@ -13,17 +13,17 @@ to 30 s. A member looks the leader up in DNS only when nobody calls.
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Iterable
 from typing import Protocol
 
 from gangflow.core import debug
-from gangflow.core.aio import Background, Changes, first_of
+from gangflow.core.aio import Background, Changes, first_of, now
 from gangflow.core.causes import Cause
 from gangflow.gang import protocol
 from gangflow.gang.agent import ports
 from gangflow.gang.agent.config import AgentConfig
 from gangflow.gang.connection import MemberConnection, dial, heartbeat
 
+JOINING_SECONDS = 5.0  # within which an agent that is up has normally answered
 _STACK_SECONDS = 5.0
 _FREQUENT = ("heartbeat", "output", "call", "debug_line")  # nothing waits for these
 
@@ -53,6 +53,9 @@ class Slot:
         self.about = hello["about"]
         self.obstore_platform = hello["obstore_platform"]
         self.has_old_task = hello["has_old_task"]
+        self.last_rank = hello["last_rank"]
+        self.joined = now()
+        self.is_spare = False  # it has had no rank in the attempt that runs, or in the last
         self.is_terminating = False
         self.is_gone = False
         self.status: protocol.MemberStatus = {}  # of its last heartbeat
@@ -60,11 +63,6 @@ class Slot:
         self.stack: protocol.Stack | None = None
         self.cleaned: protocol.PodCleaned | None = None
         self.obstore_bundle: protocol.ObstoreBundle | None = None
-
-
-def assign_ranks(slots: Iterable[Slot]) -> dict[int, Slot]:
-    """Return the slots by rank, in order. A slot's rank is its index, so the leader's own member is rank 0."""
-    return {slot.index: slot for slot in sorted(slots, key=lambda slot: slot.index)}
 
 
 class MembershipListener(Protocol):
@@ -92,6 +90,9 @@ class Membership:
         self._slots: dict[int, Slot] = {}  # by index
         self._successors: dict[int, Slot] = {}  # by index
         self._reported_up: dict[int, protocol.MemberUp] = {}  # by index
+        self._awaited: dict[str, float] = {}  # by agent that has not joined, since when it is reported up
+        self.term = 0.0  # of this leader's appointment
+        self.room = config.size  # the nodes that the back end can provide just now, or more
         self.down_causes: dict[str, Cause] = {}  # by agent: what the launcher knows of its end
         self.failure = self._background.failure
 
@@ -99,16 +100,22 @@ class Membership:
         """Return the filled slots, in order."""
         return [self._slots[index] for index in sorted(self._slots)]
 
+    def count(self) -> int:
+        return len(self._slots)
+
+    @property
+    def own(self) -> Slot | None:
+        """The slot of the leader's own agent."""
+        return self._slots.get(self._config.slot)
+
     def absent(self) -> list[int]:
         """Return the indexes of the slots that are empty, or are about to be."""
         staying = {slot.index for slot in self._slots.values() if not slot.is_terminating}
         return [index for index in range(self._config.size) if index not in staying]
 
-    def is_complete(self) -> bool:
-        """Return whether every slot has an agent that can begin an attempt."""
-        if len(self._slots) != self._config.size:
-            return False
-        return not any(slot.is_terminating or slot.has_old_task for slot in self._slots.values())
+    def is_awaiting_any(self) -> bool:
+        """Return whether an agent has only just been reported up, and is about to join."""
+        return any(now() - since < JOINING_SECONDS for since in self._awaited.values())
 
     def metadata(self, slot: Slot) -> dict[str, str]:
         """Return what the agent and its back end say about it."""
@@ -120,10 +127,16 @@ class Membership:
     async def serve(self, connection: MemberConnection) -> None:
         """Admit the member at the other end, and listen to it until it is gone."""
         with contextlib.closing(connection):
+            config = self._config
+            address = config.host.address
+            connection.send(
+                {"op": "lead", "agent": config.id, "slot": config.slot, "address": address, "term": self.term}
+            )
             hello = await self._admit(connection)
             if not hello:
                 return
             slot = Slot(connection, hello)
+            self._awaited.pop(slot.id, None)
             connection.peer = f"slot {slot.index}"
             if slot.index in self._slots:
                 debug.log("the agent %s is the successor in slot %d", slot.id, slot.index)
@@ -131,25 +144,29 @@ class Membership:
                 self._listener.on_successor(slot)
             else:
                 self._fill(slot)
-            timeout = self._config.heartbeat_timeout if slot.index else None  # slot 0 is this very process
+            timeout = None if slot is self.own else config.heartbeat_timeout
             await first_of(self._listen(slot), connection.keep_alive(timeout, heartbeat))
             self._remove(slot)
 
     def member_up(self, up: protocol.MemberUp) -> None:
         """Note where an agent listens, and call it."""
         index = up["slot"]
-        is_first = index not in self._reported_up
+        known = self._reported_up.get(index)
         self._reported_up[index] = up
-        if index and is_first:
+        is_news = not known or known["id"] != up["id"]
+        if is_news and not self._connected(index, up["id"]) and up["id"] not in self.down_causes:
+            self._awaited[up["id"]] = now()
+        if index != self._config.slot and not known:
             self._background.start(self._keep_calling(index))
 
     def member_down(self, down: protocol.MemberDown) -> None:
         """Note that an agent is being taken away, or is gone, and why."""
         self.down_causes[down["id"]] = down["cause"]
+        self._awaited.pop(down["id"], None)
         slot = self._connected(down["slot"], down["id"])
         if slot:
             self._on_terminating(slot)
-            if down["gone"] and slot.index:
+            if down["gone"] and slot is not self.own:
                 slot.connection.abort()
         self._changes.notify()
 
@@ -210,7 +227,7 @@ class Membership:
         """Return whether an agent could fill the slot, or be its successor. The leader's own slot has none."""
         if index not in self._slots:
             return True
-        return index != 0 and self._slots[index].is_terminating and index not in self._successors
+        return index != self._config.slot and self._slots[index].is_terminating and index not in self._successors
 
     def _connected(self, index: int, agent: str) -> Slot | None:
         for slot in (self._slots.get(index), self._successors.get(index)):

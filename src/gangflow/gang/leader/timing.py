@@ -36,6 +36,10 @@ class Timer:
         self._saves: collections.deque[float] = collections.deque(maxlen=_RECENT)
         self._digests: dict[int, str] = {}  # of each rank's last checkpoint
         self._shards: dict[int, dict[int, str]] = {}  # by number and rank, until all ranks have saved theirs
+        self.checkpoints = 0
+
+    async def until_more_than(self, checkpoints: int) -> None:
+        await self._changes.until(lambda: self.checkpoints > checkpoints)
 
     def note_release(self) -> None:
         self._timing["released"] = self._since(now())
@@ -64,6 +68,7 @@ class Timer:
         else:
             self._first_save = moment
         self._saves.append(moment)
+        self.checkpoints += 1
         self._digests[rank] = digest
         self._is_stored = False
         self._changes.notify()

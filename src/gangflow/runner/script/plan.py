@@ -53,6 +53,8 @@ class ScriptPlan:
         }
         uses = [Use(name, dict(arguments)) for name, arguments in given.items() if arguments is not None]
         self._options = options.of_step(uses, {}, self.name)
+        self._nodes = None if script.nodes is None else _parsed("--nodes", values.size_range, script.nodes)
+        self._spares = _parsed("--spares", values.count, script.spares)
         asked = self._asked()
         self._wiring = frameworks.wiring(script.framework, {name: nodes for name, (nodes, _) in asked.items()})
         self.roles = tuple(
@@ -61,8 +63,13 @@ class ScriptPlan:
         )
         self._nproc = self._processes(script.nproc_per_node)
         self._size = sum(self._wiring["roles"].values()) * self._nproc
-        if self._size > MAX_RANKS:
-            raise GangflowError(f"That makes {self._size} ranks, and a gang has at most {MAX_RANKS}.")
+        slots = self._size + self._spares * self._nproc
+        if slots > MAX_RANKS:
+            raise GangflowError(f"That makes {slots} ranks, and a gang has at most {MAX_RANKS}.")
+        if (self._spares or self._is_elastic) and len(self.roles) > 1:
+            roles = " and ".join(role.name for role in self.roles)
+            option = "--spares" if self._spares else "A range in --nodes"
+            raise GangflowError(f"{option} is for a gang of one role, and this has {roles}. Leave it out.")
         if len(self.roles) > 1:
             self.notices.append(f"In order of rank: {', '.join(f'{r.replicas} {r.name}' for r in self.roles)}.")
         self._secrets = {name: _secret(name, script.env) for name in script.secrets}
@@ -75,6 +82,10 @@ class ScriptPlan:
         if script.requirements:
             self._packages, self._projects = with_projects(from_requirements(Path(script.requirements)))
         self.folders = ScriptFolders(script, self.roles)
+
+    @property
+    def _is_elastic(self) -> bool:
+        return bool(self._nodes and self._nodes[0] < self._nodes[1])
 
     def request(self) -> "Request":
         """Return the request for the files that the pods need."""
@@ -123,6 +134,10 @@ class ScriptPlan:
             "node_environments": [],
             "work": work,
         }
+        if self._spares:
+            assignment["spares"] = self._spares
+        if self._nodes and self._is_elastic:
+            assignment["elastic"] = list(self._nodes)
         about = {"flow_name": run["flow"], "run_id": run["id"], "user": run["user"]}
         return Gang(self.roles, assignment, about, self._secrets)
 
@@ -187,11 +202,11 @@ class ScriptPlan:
         for name, given in self._script.roles.items():
             own = dict(given) if isinstance(given, Mapping) else {"nodes": given}
             asked[name.strip().lower()] = _parsed(f"--role {name}", values.count, own.pop("nodes", 1)), own
-        if self._script.nodes is None:
+        if not self._nodes:
             return {WORKER: (1, {}), **asked}
         if WORKER in asked:
             raise GangflowError(f"--nodes and --role {WORKER} both count the workers. Keep one.")
-        return {WORKER: (_parsed("--nodes", values.at_least_one, self._script.nodes), {}), **asked}
+        return {WORKER: (self._nodes[1], {}), **asked}
 
     def _role(self, name: str, nodes: int, own: dict[str, Any]) -> Role:
         where = f"--role {name}" if own else self.name

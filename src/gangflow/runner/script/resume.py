@@ -128,7 +128,10 @@ def differences(records: RunRecords, script: Script, roles: Sequence[Role]) -> l
 
 def _plain(script: Script, roles: Sequence[Role]) -> dict[str, str]:
     """Return the options that hold no secret, as text."""
+    least, most = values.size_range(script.nodes or 1)
     options: dict[str, Any] = {
+        "the least of --nodes": least if least < most else None,
+        "--spares": script.spares,
         "--nproc-per-node": script.nproc_per_node,
         "--framework": script.framework,
         "--retries": script.retries,

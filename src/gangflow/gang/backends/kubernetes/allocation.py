@@ -35,6 +35,7 @@ from gangflow.gang.backends.base import (
     GaveWay,
     Listener,
     OpenChannel,
+    Room,
     Up,
     Waiting,
 )
@@ -104,7 +105,7 @@ class PodAllocation:
         self._fast_start: fast_start.FastStart | None = None
         if self._pods.size <= fast_start.MAX_PODS:
             self._fast_start = fast_start.FastStart(
-                session.api, python_for_exec(options), self._pods.nproc, self._background, self._note_up
+                session.api, python_for_exec(options), self._pods, self._background, self._note_up
             )
 
     def assign(
@@ -142,7 +143,7 @@ class PodAllocation:
         if self._pods.root.get("status"):  # which a new one lacks
             self._replacer.fill_vacancies()
         self._background.start(self._monitor.run(self.standoff.waited))
-        if self._pods.size > 1:
+        if self._pods.needed > 1:
             self._background.start(self._give_way_when_due(has_begun))
 
     def connect(self, agent: str) -> contextlib.AbstractAsyncContextManager[ControlConnection]:
@@ -216,7 +217,7 @@ class PodAllocation:
             debug.log("%s: %r", self._name, event)
         if isinstance(event, Up):
             self._ups.append(event)
-        elif not isinstance(event, Waiting):
+        elif not isinstance(event, Waiting | Room):
             self.is_degraded = True
         if self._task:
             self._task.listener(event)
@@ -308,7 +309,7 @@ class PodAllocation:
         eviction = self._session.workloads.eviction(self._pods.root) if cause["kind"] == "suspended" else None
         if eviction:
             cause = {**cause, "message": f"its queue has suspended the gang: {eviction}"}
-        if cause["kind"] in ("no_python", "refused"):
+        if cause["kind"] in ("no_python", "refused") and not self._can_do_without(pod):
             self._tell(AllocationFailed(self._pods.placed(pod, cause)))
         elif terminated.get("exitCode") == 0:
             self._tell(Expired())
@@ -317,6 +318,11 @@ class PodAllocation:
             self._report_down(pod, cause, gone=deleted or has_ended or uid_of(pod) not in self._pods.up)
             if has_ended and not deleted and len(pod["spec"]["containers"]) > 1:
                 self._delete(pod)  # a sidecar would keep it from being replaced
+
+    def _can_do_without(self, pod: Object) -> bool:
+        """Return whether enough other pods are up, as when this one is a new spare."""
+        others = self._pods.up.intersection(self._pods.living()) - {uid_of(pod)}
+        return len(others) >= self._pods.needed
 
     def _note_up(self, pod: Object, address: str) -> None:
         uid = uid_of(pod)
@@ -336,7 +342,7 @@ class PodAllocation:
         if uid_of(pod) not in self._pods.down:
             for slot, agent in self._pods.agents_of(pod).items():
                 port = ports.first(slot, self._pods.nproc, leader_host(self._gang), is_on_host_network(self._gang))
-                self._tell(Up(slot, agent, address, port, about))
+                self._tell(Up(slot, agent, address, port, about, pod["spec"]["nodeName"]))
 
     def _report_down(self, pod: Object, cause: Cause, gone: bool) -> None:
         uid = uid_of(pod)

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from gangflow.core import debug
 from gangflow.core.aio import all_of
 from gangflow.core.debug import ignoring
-from gangflow.core.gang import Gang, Role
+from gangflow.core.gang import Gang, Role, sizes_of
 from gangflow.core.pod import Pod
 from gangflow.core.records import AllocationId, Kept
 from gangflow.core.wire import error_reply
@@ -262,6 +262,8 @@ class KubernetesBackend:
         is_queued = QUEUE_LABEL in objects[0]["metadata"]["labels"]
         has_volume_in_work = f'"mountPath": "{POD_WORK}/' in json.dumps(objects)
         is_cleanable = not has_volume_in_work and not any(has_tmpfs(pod) or _shares_memory(pod) for pod in pods)
+        if sizes_of(gang.assignment).is_flexible:
+            return ""  # an idle one could lack pods that it would never get
         if is_queued or gang.secrets or not is_cleanable or not all(pod.reuse for pod in pods):
             return ""
         task = gang.assignment
@@ -274,7 +276,7 @@ class KubernetesBackend:
         if self._owner:
             objects[0]["metadata"]["ownerReferences"] = [reference_to(self._owner)]
         if session in self._groupings:
-            self._groupings[session].add_to(objects)
+            self._groupings[session].add_to(objects, sizes_of(gang.assignment).optional)
         return objects
 
     def _nameless(self, session: NamespaceSession, gang: Gang) -> list[Object]:

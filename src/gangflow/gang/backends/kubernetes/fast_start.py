@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from gangflow.core.aio import Background
 from gangflow.core.debug import ignoring
+from gangflow.gang.backends.kubernetes.gang_pods import GangPods
 from gangflow.gang.backends.kubernetes.render import node_of
 from gangflow.kube.api import Api
 from gangflow.kube.exec import STDOUT, execute
@@ -23,12 +24,12 @@ class FastStart:
     """Finds the addresses of one gang's pods as soon as their containers have started."""
 
     def __init__(
-        self, api: Api, executable: str, nproc: int, background: Background, on_up: Callable[[Object, str], None]
+        self, api: Api, executable: str, pods: GangPods, background: Background, on_up: Callable[[Object, str], None]
     ) -> None:
         """`on_up` is called with a pod and its address."""
         self._api = api
         self._executable = executable
-        self._nproc = nproc
+        self._pods = pods
         self._background = background
         self._on_up = on_up
         self._started: set[str] = set()  # pods that have not been asked yet, by uid
@@ -43,7 +44,7 @@ class FastStart:
             self._background.start(self._ask(pod))
 
     async def _ask(self, pod: Object) -> None:
-        if node_of(pod) == 0 and self._nproc == 1:
+        if node_of(pod) == 0 and self._pods.nproc == 1 and self._pods.needed == self._pods.size:
             self._on_up(pod, "")  # the leader calls the others, so nobody needs its address
             return
         with ignoring(ConnectionError):

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 
 from gangflow.core.causes import Cause
-from gangflow.core.gang import Gang
+from gangflow.core.gang import Gang, sizes_of
 from gangflow.core.pod import Pod
 from gangflow.gang.agent.config import pod_agent_id
-from gangflow.gang.backends.base import AllocationFailed, Listener, Waiting
+from gangflow.gang.backends.base import AllocationFailed, Listener, Room, Waiting
 from gangflow.gang.backends.kubernetes.render import node_of
 from gangflow.kube.objects import QUEUE_LABEL, Object, is_terminating, labels_of, name_of, uid_of
 from gangflow.kube.obstacles import Obstacle, ObstacleTimer, obstacle_of, obstacle_to_creating, timed_out
@@ -29,7 +29,9 @@ class GangPods:
     """A gang's root, pods and Events, and how far each pod has come. Pods are keyed by uid."""
 
     def __init__(self, gang: Gang) -> None:
-        self.size = sum(role.replicas for role in gang.roles)  # in pods
+        sizes = sizes_of(gang.assignment)
+        self.size = sizes.total  # in pods
+        self.needed = sizes.least  # for an attempt
         self.nproc = gang.assignment["nproc"]
         self.root: Object = {}  # the Job or the JobSet, once it exists
         self.present: dict[str, Object] = {}  # all that are not gone
@@ -97,7 +99,8 @@ class GangPods:
     def witness_of(self, leader: Object) -> str | None:
         """Return a member that is up on another node. The leader's replacement is none, since it follows nobody."""
         for uid, pod in self.present.items():
-            if uid in self.up and node_of(pod) != 0 and pod["spec"]["nodeName"] != leader["spec"]["nodeName"]:
+            is_member = uid in self.up and node_of(pod) != node_of(leader)
+            if is_member and pod["spec"]["nodeName"] != leader["spec"]["nodeName"]:
                 return pod_agent_id(uid, 0)
         return None
 
@@ -165,6 +168,7 @@ class StartMonitor:
         self._timer = ObstacleTimer()
         self._queue_timer = ObstacleTimer(options.start_timeout)
         self._stranded = Stopwatch()
+        self._room = pods.size  # as last told
 
     async def run(self, waited: float) -> None:
         """`waited` is the seconds that the gang's earlier submissions have taken of its `start_timeout`."""
@@ -176,17 +180,31 @@ class StartMonitor:
             running = len(living) - len(pending)
             held = list(filter(is_held, (self._pods.root, *pending.values())))
             self._explain_queue(held)
-            if running >= self._pods.size:
+            if running >= self._pods.needed:
                 self._waited = 0
                 self._timer = ObstacleTimer()
-                self._note_room(False)
-                self._pods.forget_old_events()
+                self._watch_the_rest(pending, running)
             elif held:
                 self._note_room(True)
             else:
                 self._waited = 0 if self._pods.is_behind_sibling else self._waited + TICK
                 self._replace_stranded(pending)
                 self._explain_wait(pending, running)
+
+    def _watch_the_rest(self, pending: dict[str, Object], running: int) -> None:
+        """Look after the pods that the gang can do without, and say when the room for them changes."""
+        self._replace_stranded(pending)
+        obstacles = self._obstacles(pending, running)
+        self._note_room(bool(obstacles))
+        size = self._pods.size
+        if running >= size:
+            self._pods.forget_old_events()
+        missing = size - running - len(pending) if "" in obstacles else 0
+        room = size - missing - len(obstacles.keys() - {""})
+        if room != self._room:
+            self._room = room
+            why = next((obstacle.cause["message"] for obstacle in obstacles.values()), None)
+            self._tell(Room(room, f"The gang goes on with {room} of its {size} pods; {why}." if why else ""))
 
     def _explain_queue(self, held: list[Object]) -> None:
         """Say why the root or some pods are held. A suspended gang first gets its grace period, to save its work."""
@@ -219,7 +237,7 @@ class StartMonitor:
             why = "the next is being started, or its image pulled"
         else:
             why = "the next is being created"
-        reason = f"{running} of {self._pods.size} pods running; {why}"
+        reason = f"{running} of {self._pods.needed} pods running; {why}"
         if self._waited > self._options.start_timeout:
             message = timed_out(self._options.start_timeout, reason)
             self._tell(AllocationFailed({"kind": first["kind"] if first else "start_timeout", "message": message}))
@@ -237,5 +255,5 @@ class StartMonitor:
             to_job = self._pods.latest_message(lambda event: event.get("reason") in _NOT_CREATED)
             said = next(iter(self._pods.refusals.values()), to_job)
             if said:
-                obstacles[""] = obstacle_to_creating(said, self._pods.size)
+                obstacles[""] = obstacle_to_creating(said, self._pods.needed)
         return obstacles

@@ -41,16 +41,17 @@ class Grouping:
         for notice in dict.fromkeys(notices):
             say(notice)
 
-    def add_to(self, objects: list[Object]) -> bool:
+    def add_to(self, objects: list[Object], optional: int = 0) -> bool:
         """Add to a gang's rendered objects. Return False if its gang scheduler cannot be told of the whole gang.
 
-        Without `prepare`, as in a dry run, a scheduler is known by its usual name.
+        The gang can start without `optional` of its pods. Without `prepare`, as in a dry run, a scheduler is known
+        by its usual name.
         """
         name, jobs = _scheduled(objects)
         support = self.supports.get(name, Support(pod_groups.named(name)))
         scheduler = support.scheduler
         templates = [job["spec"]["template"] for job in jobs]
-        size = sum(job["spec"]["parallelism"] for job in jobs)
+        size = sum(job["spec"]["parallelism"] for job in jobs) - optional
         if not scheduler or size < 2 or any(map(scheduler.group_of, templates)):  # the user may have made a group
             return True
         root = objects[0]

@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from gangflow.core import values
-from gangflow.core.gang import Gang, Role
+from gangflow.core.gang import Gang, Role, sizes_of, slot_count
 from gangflow.core.pod import Pod
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
@@ -89,11 +89,11 @@ def node_of(pod: Object) -> int:
 
 def job_and_index(gang: Gang, place: int) -> tuple[str, int]:
     """Return the name of the Job that has the pod at this place in the gang, and the pod's index in that Job."""
-    for role in gang.roles:
+    for role in gang.roles[:-1]:
         if place < role.replicas:
-            break
+            return _job_name(gang, role.name), place
         place -= role.replicas
-    return _job_name(gang, role.name), place
+    return _job_name(gang, gang.roles[-1].name), place
 
 
 def _job_name(gang: Gang, role: str) -> str:
@@ -121,7 +121,7 @@ def render(gang: Gang, namespace: str | None, as_jobset: bool, timeouts: Timeout
         objects = [new("jobset.x-k8s.io/v1alpha2", "JobSet", name, spec=_jobset_spec(gang, jobs))]
     else:
         objects = [new("batch/v1", "Job", _job_name(gang, role), spec=job) for role, job in jobs.items()]
-        if gang.assignment["size"] > 1:
+        if slot_count(gang.assignment) > 1:
             service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {GANG_LABEL: name}}
             objects.append(new("v1", "Service", name, spec=service))
     root = objects[0]
@@ -171,7 +171,8 @@ def _job_spec(gang: Gang, number: int, timeouts: Timeouts) -> Object:
     role = gang.roles[number]
     first_node = sum(earlier.replicas for earlier in gang.roles[:number])
     agent = {  # read by `gang/agent/pod.py`
-        "size": gang.assignment["size"],
+        "size": slot_count(gang.assignment),
+        "is_flexible": sizes_of(gang.assignment).is_flexible,
         "nproc": gang.assignment["nproc"],
         "first_node": first_node,
         "token_file": f"{TOKEN}/{TOKEN_KEY}",
@@ -181,12 +182,13 @@ def _job_spec(gang: Gang, number: int, timeouts: Timeouts) -> Object:
         "patience": timeouts.relay,
         "start_timeout": pod_of(role).start_timeout,
     }
+    pods = role.replicas + gang.assignment.get("spares", 0)
     marks = _our_marks(gang)
     marks["annotations"][FIRST_NODE] = str(first_node)
     return {
         "completionMode": "Indexed",
-        "completions": role.replicas,
-        "parallelism": role.replicas,
+        "completions": pods,
+        "parallelism": pods,
         "backoffLimit": 2**31 - 1,  # Kubernetes replaces lost pods; the leader decides on retries
         "template": pod_template(pod_of(role), marks, json.dumps(agent), gang.assignment),
     }

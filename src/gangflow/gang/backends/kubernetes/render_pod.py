@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gangflow.core.gang import Gang, StoreAddress, TaskSpec
+from gangflow.core.gang import Gang, StoreAddress, TaskSpec, slot_count
 from gangflow.core.pod import Pod
 from gangflow.core.redaction import POD_PREFIX
 from gangflow.core.secrets import prefix_in_pods
@@ -50,7 +50,7 @@ def pod_template(pod: Pod, ours: Mapping[str, Object], argument: str, assignment
     spec = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": math.ceil(pod.termination_grace_period),
-        "subdomain": gang if assignment["size"] > 1 else None,
+        "subdomain": gang if slot_count(assignment) > 1 else None,
         "serviceAccountName": pod.service_account,
         "imagePullSecrets": [{"name": name} for name in pod.image_pull_secrets],
         "securityContext": pod.pod_security_context,
@@ -154,7 +154,7 @@ def queue_labels(pod: Pod) -> dict[str, str]:
 
 def has_secret(assignment: TaskSpec) -> bool:
     """Return whether the gang needs a Secret of its own, for its token or for the user's variables."""
-    return assignment["size"] > 1 or bool(assignment["secrets"])
+    return slot_count(assignment) > 1 or bool(assignment["secrets"])
 
 
 def merged(base: Any, patch: Any) -> Any:

@@ -132,7 +132,7 @@ class Replacer:
                         return
                 except ApiError as error:
                     debug.log("a replacement for pod %d was refused: %s", place, error)
-                    if obstacle_to_creating(str(error), self._pods.size).patience is not None:
+                    if obstacle_to_creating(str(error), self._pods.needed).patience is not None:
                         return  # the Job may have the right, or else its own refusal is reported
                     self._pods.refusals[place] = str(error)
                 await asyncio.sleep(retry)

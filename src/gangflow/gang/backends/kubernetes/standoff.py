@@ -118,7 +118,7 @@ class Standoff:
             clock = time.time()
             if pods.is_behind_sibling:
                 self._since = now()
-            if len(placed) >= pods.size:
+            if len(placed) >= pods.needed:
                 self._since = now()
                 self._last = _Turn()
                 if pods.up.issuperset(placed):
@@ -133,7 +133,7 @@ class Standoff:
                 turn = await self._plan(pods, held, now() - held_since, is_everyones_turn)
                 if turn and await self._may_take(turn, pods):
                     self._last = turn
-                    return _announcement(turn, pods.size)
+                    return _announcement(turn, pods.needed)
 
     async def pause(self) -> None:
         """Wait until the gang's pods are gone, and the other gangs have had their turn."""
@@ -155,7 +155,7 @@ class Standoff:
         least_pause = _QUOTA_PAUSE if pods.is_over_quota else PAUSE_SECONDS
         if self._name not in unplaced and not pods.is_over_quota:
             return None  # the watch is behind
-        ours = (pods.size - held, self._name)
+        ours = (pods.needed - held, self._name)
         closer = [gang for gang, count in unplaced.items() if gang != self._name and (count, gang) < ours]
         ahead = await self._surroundings.holding(closer) if closer else set()
         rival = min(ahead, key=lambda gang: (unplaced[gang], gang), default="")
@@ -186,7 +186,7 @@ def _placed(pods: GangPods) -> list[str]:
 
 def _is_stuck(pods: GangPods, held: int) -> bool:
     """Return whether the gang holds some room and lacks more, with nobody in charge of getting it."""
-    if not 0 < held < pods.size or pods.is_suspended:
+    if not 0 < held < pods.needed or pods.is_suspended:
         return False
     if pods.is_queued:
         return False

@@ -27,13 +27,15 @@ class LocalAllocation:
     meeting_timeout = math.inf
     channel: OpenChannel | None = None
 
-    def __init__(self, spawner: AgentSpawner, kinds: list[Kind], heartbeat_timeout: float, host: Host) -> None:
+    def __init__(
+        self, spawner: AgentSpawner, kinds: list[Kind], heartbeat_timeout: float, host: Host, is_flexible: bool
+    ) -> None:
         """`kinds` has one for each slot."""
         self.is_code_shipped = host.is_code_shipped
         self._spawner = spawner
         self._kinds = kinds
         token = os.urandom(16).hex()
-        self._config = AgentConfig("", 0, len(kinds), "", token, heartbeat_timeout, host)
+        self._config = AgentConfig("", 0, len(kinds), "", token, heartbeat_timeout, host, is_flexible=is_flexible)
         self._agents: dict[int, tuple[Up, Child]] = {}  # by slot
         self._silent: set[str] = set()  # agents that were killed because their heartbeat stopped
         self._listener: Listener = lambda event: None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gangflow.core import debug
 from gangflow.core.aio import Changes
 from gangflow.core.events import Emit
-from gangflow.core.gang import Gang, Role, TaskSpec
+from gangflow.core.gang import Gang, Role, TaskSpec, sizes_of, slot_count
 from gangflow.gang import barrier
 from gangflow.gang.agent.config import Host, this_machine
 from gangflow.gang.backends.base import Backend, BackendContext, Listener, heartbeat_timeout
@@ -55,10 +55,10 @@ class LocalBackend:
 
     async def allocate(self, gang: Gang, listener: Listener) -> LocalAllocation:
         task = gang.assignment
-        is_single = task["size"] == 1
+        is_single = slot_count(task) == 1
         devices = await self._gpus.take(gang)
         task["node_environments"] = [{"CUDA_VISIBLE_DEVICES": ",".join(ids)} for ids in devices]
-        kinds = [_kind(task, slot) for slot in range(task["size"])]
+        kinds = [_kind(task, slot % task["size"]) for slot in range(slot_count(task))]
         idle = self._idle.setdefault((kinds[0], repr(task["program"]["packages"])), [])
         if is_single:
             await self._wait_for_idle(idle)
@@ -67,7 +67,8 @@ class LocalBackend:
             allocation = idle.pop()
         else:
             debug.log("task %s gets %d new agents", task["task"], len(kinds))
-            allocation = LocalAllocation(self._spawner, kinds, self._heartbeat_timeout, self._host)
+            is_flexible = sizes_of(task).is_flexible
+            allocation = LocalAllocation(self._spawner, kinds, self._heartbeat_timeout, self._host, is_flexible)
             self._allocations.add(allocation)
 
         async def on_release(reusable: bool) -> None:

@@ -34,7 +34,7 @@ class SpawnedAgent(NamedTuple):
     """An agent that has just been forked."""
 
     id: str
-    port: int  # on which its leader calls it; 0 for the leader
+    port: int  # on which its leader calls it; 0 for one that always leads
     child: Child
     fork_server: ForkServer
 
@@ -68,7 +68,7 @@ class AgentSpawner:
         )
         sockets = [open_control_socket(config.folder)]
         port = 0
-        if config.slot:
+        if config.slot or config.is_flexible:
             listener = socket.create_server(("127.0.0.1", 0))
             sockets.append(listener)
             port = listener.getsockname()[1]
