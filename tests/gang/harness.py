@@ -387,6 +387,7 @@ class RealLeader:
         self.process = member.process if member else world.process()
         self.id = member.id if member else world.new_id(0)
         self.slot = member.slot if member else 0
+        self.node = member.node if member else "node-0"
         host = Host("node-0", {}, is_remote=in_pod, is_isolated=in_pod)
         config = AgentConfig(self.id, self.slot, size, None, _TOKEN, HEARTBEAT_TIMEOUT, host, in_pod, patience=PATIENCE)
         config = config._replace(is_flexible=is_flexible)
@@ -445,6 +446,10 @@ class _Events:
     @property
     def lines(self):
         return [line[2] for event in self.events_of("output") for line in event["lines"]]
+
+    @property
+    def notices(self):
+        return "\n".join(event["text"] for event in self.events_of("notice"))
 
     @property
     def reasons(self):
@@ -513,6 +518,8 @@ class Launcher(_Peer, _Events):
             self._offset = message["offset"]
             if self.acknowledges:
                 self._send("ack", offset=self._offset)
+        if message["op"] == "resigned":
+            self._connection.close()
 
 
 class ScriptedGang:
@@ -560,11 +567,12 @@ class ScriptedGang:
 class ScriptedLeader(_Peer):
     """For a real supervisor. It sends a batch of events once, whatever the offset that it is asked for."""
 
-    slot = 0
-
-    def __init__(self, world):
+    def __init__(self, world, slot=0, node=None):
         super().__init__(world)
-        self.id = world.new_id(0)
+        self.slot = slot
+        self.id = world.new_id(slot)
+        self.node = node or f"node-{slot}"
+        self.led_by = None  # the id of the leader that it has
         self.absent = []
         self.is_storing = False
         self.refusal = None
@@ -574,6 +582,10 @@ class ScriptedLeader(_Peer):
     @property
     def asked_offsets(self):
         return [each["offset"] for each in self._all("launcher")]
+
+    @property
+    def terms(self):
+        return [each["term"] for each in self._all("launcher")]
 
     @property
     def acknowledged(self):
@@ -591,14 +603,24 @@ class ScriptedLeader(_Peer):
 
     def serve_launcher(self, connection):
         self._connection = connection
+        self.world.start(self.process, self._listen(connection))
+
+    def _hear(self, message):
+        if message["op"] != "launcher":
+            return
         if self.refusal:
             self._send("refused", why=self.refusal)
+        elif self.led_by not in (None, message["deposed"]):
+            self._send("led_by", agent=self.led_by)
+            self._connection.close()
         else:
             self._send("welcome", python=self.python)
-        self.world.start(self.process, self._listen(connection))
 
     def started(self, attempt=0, task=TASK):
         self._emit(kind="started", task=task, attempt=attempt, nodes=[])
+
+    def resign(self):
+        self._send("resigned")
 
     def restarting(self, verdict):
         self._emit(kind="restarting", task=TASK, verdict=verdict, wait=0)
@@ -646,7 +668,7 @@ class FakeBackend:
 
     def leader_up(self, leader):
         self._leaders[leader.id] = leader
-        self._tell(base.Up(0, leader.id, leader.id, 1, {}))
+        self._tell(base.Up(leader.slot, leader.id, leader.id, 1, {}, leader.node))
         return leader
 
     def member_up(self, member):

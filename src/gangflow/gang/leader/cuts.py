@@ -197,7 +197,8 @@ class Cutter:
             await asyncio.sleep(_REST_SECONDS)
             if self._claims:
                 self._note(await asyncio.to_thread(self._claims.look))
-            is_saving = self._holds() or any(status["has_steady_changes"] for status in self._statuses.values())
+            statuses = self._schedule.statuses.values()
+            is_saving = self._schedule.holds() or any(status["has_steady_changes"] for status in statuses)
             if not is_saving and not (self._claims and self._timer.checkpoints > checkpoints):
                 return
 
