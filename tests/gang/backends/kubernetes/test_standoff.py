@@ -103,7 +103,7 @@ class Launcher:
         self.gave_way, self.lines, self.started = [], [], None
 
     def submit(self, holding=0):
-        self.pods = GangPods(Gang((Role("main", self.size, None),), {"nproc": 1}, {}))
+        self.pods = GangPods(Gang((Role("main", self.size, None),), {"nproc": 1, "size": self.size}, {}))
         self.pods.root = {"metadata": {}, "spec": {}}
         for number in range(self.size):
             self.cluster.add_pod(self, number < holding)

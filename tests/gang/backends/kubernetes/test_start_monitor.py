@@ -24,7 +24,7 @@ def told(monkeypatch):
     monkeypatch.setattr(gang_pods, "TICK", 1e-6)
 
     def run(obstacle, ending=()):
-        pods = gang_pods.GangPods(SimpleNamespace(roles=[SimpleNamespace(replicas=1)], assignment={"nproc": 1}))
+        pods = gang_pods.GangPods(SimpleNamespace(assignment={"nproc": 1, "size": 1}))
         pods.root = {"spec": {"suspend": True}}
         for uid in ending:
             pods.present[uid] = {"spec": {}}
@@ -63,7 +63,7 @@ NO_ROOM = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": 
 
 def gang_of_two(up, status):
     """The pods that are not up have that status."""
-    pods = gang_pods.GangPods(SimpleNamespace(roles=[SimpleNamespace(replicas=2)], assignment={"nproc": 1}))
+    pods = gang_pods.GangPods(SimpleNamespace(assignment={"nproc": 1, "size": 2}))
     pods.root = {"spec": {}}
     for uid in "01":
         metadata = {"name": uid, "uid": uid, "annotations": {FIRST_NODE: "0", INDEX: uid}}
