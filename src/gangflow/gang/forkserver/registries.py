@@ -1,8 +1,8 @@
 """Keeps what a late import registers out of a program's sight, until it imports the module that has registered it.
 
-These are the public registries that `torch._dynamo` adds to: the loggers, the classes that `torch.load` allows, and
-the back ends of `torch.distributed`. Its operators stay in `torch.ops`, since PyTorch cannot register one twice. All
-else is a cache, or a private table whose new keys are the hidden modules' own classes and operators.
+These are the public registries that `torch._dynamo` adds to: the loggers, the classes that `torch.load` allows, the
+back ends of `torch.distributed`, and pytree's types. Its operators stay in `torch.ops`, since PyTorch cannot take back
+what its dispatcher has. All else is a cache, or a table with a private name.
 """
 
 import functools
@@ -47,7 +47,7 @@ class Registries:
         logging.root.manager.loggerDict.clear()  # with its placeholders, which are made again
         if _has_safe_globals():
             sys.modules["torch.serialization"].clear_safe_globals()
-        for table in _backend_tables().values():
+        for table in _tables().values():
             table.clear()
         for key, value in self._before.items():
             _adding(key, value)()
@@ -58,7 +58,7 @@ def _entries() -> dict[_Key, object]:
     entries: dict[_Key, object] = {_Key(_LOGGERS, name): it for name, it in loggers if isinstance(it, logging.Logger)}
     if _has_safe_globals():
         entries |= {_Key(_SAFE_GLOBALS, it): it for it in sys.modules["torch.serialization"].get_safe_globals()}
-    for registry, table in _backend_tables().items():
+    for registry, table in _tables().items():
         entries |= {_Key(registry, name): value for name, value in table.items()}
     return entries
 
@@ -68,7 +68,7 @@ def _adding(key: _Key, value: Any) -> Callable[[], object]:
         return functools.partial(_add_logger, value)
     if key.registry == _SAFE_GLOBALS:
         return functools.partial(sys.modules["torch.serialization"].add_safe_globals, [value])
-    return functools.partial(_backend_tables()[key.registry].__setitem__, key.name, value)
+    return functools.partial(_tables()[key.registry].__setitem__, key.name, value)
 
 
 def _add_logger(logger: logging.Logger) -> None:
@@ -91,6 +91,7 @@ def _has_safe_globals() -> bool:
     return hasattr(sys.modules.get("torch.serialization"), "get_safe_globals")  # since PyTorch 2.4
 
 
-def _backend_tables() -> dict[str, dict[Any, Any]]:
+def _tables() -> dict[str, dict[Any, Any]]:
     backend = getattr(sys.modules.get("torch.distributed"), "Backend", object)
-    return {name: value for name, value in vars(backend).items() if isinstance(value, dict) and name[:2] != "__"}
+    tables = {name: value for name, value in vars(backend).items() if isinstance(value, dict) and name[:2] != "__"}
+    return tables | {"pytree": getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {})}
