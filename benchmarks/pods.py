@@ -1,5 +1,6 @@
 """Runs on the cluster, whose nodes' clocks must agree with this one."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -54,33 +55,63 @@ def stop_others(bench):
     return [lambda: since_fault(gang(bench, "--fault"), "SIGTERM", RANKS - 1)]
 
 
+def first_step(run, attempt, steps=10):
+    """When the attempt made its first step, once it has made so many."""
+    return float(run.wait_for(rf"ATTEMPT {attempt} STEP ([\d.]+)\n", count=steps)[0])
+
+
+@contextlib.contextmanager
+def training(bench, *options):
+    """A DDP script on two pods, and the seconds of its cold start."""
+    script = bench.project.write("ddp.py", (Path(__file__).with_name("scripts") / "ddp.py").read_text())
+    bench.cluster.settle()
+    pods = f"kubernetes:image={clusters.TORCH_IMAGE},memory=1024"
+    run = bench.project.launch("--with", pods, "--nodes", 2, *options, script.name)
+    yield run, first_step(run, 0) - min(bench.cluster.submitted.values())
+    run.signal(signal.SIGINT)
+    run.wait(None)
+
+
+def worst_deletion(bench, run, steps):
+    """The worst of three pods, each deleted after so many steps, until the script's next step."""
+    namespace = bench.cluster.namespace
+    seconds = []
+    for attempt, rank in enumerate([1, 0, 1]):
+        first_step(run, attempt, steps)
+        pod = run.wait_for(rf"RANK {rank} IS IN (\S+)\n", count=attempt + 1)[-1]
+        fault = time.time()
+        namespace.ask("DELETE", f"/api/v1/namespaces/{namespace.name}/pods/{pod}")
+        seconds.append(first_step(run, attempt + 1) - fault)
+    return max(seconds)
+
+
 @row(1.25, "cold start", is_long=True)
 def replace_pod(bench):
-    """The worst of three deleted pods, each until the script's next step, against the same run's start."""
     needs("torch")
-    cluster = bench.cluster
-    script = bench.project.write("ddp.py", (Path(__file__).with_name("scripts") / "ddp.py").read_text())
     cold_starts = []
 
-    def first_step(run, attempt):
-        return float(run.wait_for(rf"ATTEMPT {attempt} STEP ([\d.]+)\n", count=10)[0])
-
     def worst():
-        cluster.settle()
-        pods = f"kubernetes:image={clusters.TORCH_IMAGE},memory=1024"
-        run = bench.project.launch("--with", pods, "--nodes", 2, script.name)
-        cold_starts.append(first_step(run, 0) - min(cluster.submitted.values()))
-        seconds = []
-        for attempt, rank in enumerate([1, 0, 1], start=1):
-            pod = clusters.Namespace.pod(cluster.namespace, rank)  # the rig's own `pod` makes a template
-            fault = time.time()
-            cluster.namespace.ask("DELETE", f"/api/v1/namespaces/{cluster.namespace.name}/pods/{pod}")
-            seconds.append(first_step(run, attempt) - fault)
-        run.signal(signal.SIGINT)
-        run.wait(None)
-        return max(seconds)
+        with training(bench) as (run, cold_start):
+            cold_starts.append(cold_start)
+            return worst_deletion(bench, run, steps=10)
 
     return worst, cold_starts.pop
+
+
+@row(1 / 3, "cold start", is_long=True)
+def replace_pod_with_spare(bench):
+    """The cold start is another run's, since a spare's own start would lengthen it."""
+    needs("torch")
+
+    def worst():
+        with training(bench, "--spares", 1) as (run, _):
+            return worst_deletion(bench, run, steps=300)
+
+    def cold_start():
+        with training(bench) as (_, seconds):
+            return seconds
+
+    return worst, cold_start
 
 
 def until_told(bench, words, **settings):

@@ -11,6 +11,7 @@ STEPS_PER_SAVE = 50
 PATH = os.path.join(os.environ["GANGFLOW_CHECKPOINT_DIR"], "state.pt")
 
 dist.init_process_group("gloo")
+print("RANK", dist.get_rank(), "IS IN", os.environ.get("METAFLOW_KUBERNETES_POD_NAME"), flush=True)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 step = 0
