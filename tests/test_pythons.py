@@ -10,6 +10,9 @@ import pytest
 from support import flows
 from support.standby import AT_ONCE, HELPER
 
+from .cli.terminal.screen import terminal  # noqa: F401
+from .gang.debugger.pdb_screen import PROMPT, ask, leave, typing  # noqa: F401
+
 VERSION = "'%d.%d' % sys.version_info[:2]"
 
 
@@ -66,3 +69,33 @@ def test_a_script_restarts_in_its_standby(project, folder):
     project.write("train.py", source)
     held, restarted = project.command("gangflow", "run", "--retries", 1, "train.py", env=AT_ONCE).wait().results
     assert restarted == held
+
+
+def test_the_debugger_steps_continues_quits_and_opens_on_an_exception(project, version, folder, typing):  # noqa: F811
+    body = """
+        rows = 41
+        breakpoint()
+        rows += 1
+        print("stepped" + " over")
+        rows / 0
+    """
+    project.flow(flows.single(body, "retry(times=3)"))
+    screen = typing("python", "flow.py", "run", "--pdb")
+    ask(
+        screen,
+        "until " + str(project.folder.joinpath("flow.py").read_text().splitlines().index("        rows / 0") + 1),
+        "-> rows / 0",
+    )
+    ask(screen, "p rows", "^42")
+    leave(screen)
+    screen.wait_for("^stepped over", "c lets it fail", PROMPT)
+    ask(screen, "w", r"\(Pdb\) w\n> (?s:.*)-> rows / 0")
+    leave(screen)
+    screen.wait_for("Attempt 1 failed", PROMPT)
+    screen.type("q\r")
+    if version == "3.14":
+        screen.wait_for(r"Quit anyway\? \[y/n\]\Z")
+        screen.type("y\r")
+    text = screen.wait(1)
+    print(text)
+    assert "after 2 attempts" in text and "Cause: debugger: it was quit" in text and screen.is_restored

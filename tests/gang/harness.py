@@ -42,6 +42,8 @@ _POLICY = {
     "start_timeout": 60,
     "grace": GRACE,
     "keep_warm": 0,
+    "pdb": False,
+    "debugger_wait": 600,
 }
 
 
@@ -302,6 +304,17 @@ class Member(_Peer):
     def checkpoint(self, digest, shard=0):
         self._send("checkpointed", digest=digest, shard=shard)
 
+    def in_debugger(self, error="", is_bystander=False, is_waiting=True, is_attached=False):
+        about = {"is_bystander": is_bystander, "is_waiting": is_waiting, "is_attached": is_attached}
+        self._send("in_debugger", stops=[{"id": self.id, "place": "train.py:7, in main", "error": error, **about}])
+
+    def leave_debugger(self):
+        self._send("in_debugger", stops=[])
+
+    @property
+    def was_released(self):
+        return bool(self._all("leave_debugger"))
+
     def print(self, text):
         self._send("output", rank=self.rank, lines=[[0, "stdout", text]], is_bar=False)
 
@@ -429,6 +442,10 @@ class RealLeader:
         self._leader = Leader(config, _AgentServices(self.world.records))
         return await self._leader.lead()
 
+    async def serve_watcher(self, connection, request):
+        with contextlib.closing(connection):
+            await self._leader.serve_watcher(connection, request)
+
     async def _admit(self, connection):
         await self._leader.membership.serve(connection)
 
@@ -520,6 +537,24 @@ class Launcher(_Peer, _Events):
                 self._send("ack", offset=self._offset)
         if message["op"] == "resigned":
             self._connection.close()
+
+
+class Watcher(_Peer):
+    """A terminal that watches a real leader for ranks in the debugger."""
+
+    def __init__(self, leader, rank=None, attempt=0):
+        super().__init__(leader.world)
+        self._connection, far = self.world.connect(self.process, leader.process)
+        request = {"op": "watch_stops", "task": TASK, "attempt": attempt, "rank": rank}
+        self.world.start(leader.process, leader.serve_watcher(far, request))
+        self.world.start(self.process, self._listen(self._connection))
+        self.world.settle()
+
+    @property
+    def offered(self):
+        """The ranks, once the leader has had a moment to decide."""
+        self.world.advance(0.3)
+        return [stop["rank"] for stop in self._all("stops")[-1]["stops"]]
 
 
 class ScriptedGang:

@@ -29,6 +29,7 @@ from gangflow.core.settings import Settings
 from gangflow.core.task_ids import EXIT_HOOK, step_name
 from gangflow.exception import GangflowError, nearest
 from gangflow.gang.backends import control
+from gangflow.kube.login.prompts import can_read_terminal
 from gangflow.runner import api, goodput
 from gangflow.store import lookup, runs
 from gangflow.store.base import Store, is_name
@@ -171,9 +172,7 @@ def logs(
 ) -> None:
     """Print the stored output of every rank and attempt."""
     records = _any_run(run, where)
-    steps = records.run()["graph"]["steps"]
-    if task and steps and step_name(task) not in (*steps, EXIT_HOOK):
-        raise GangflowError(f"Run {records} has no step '{task}'. {nearest(task, steps)}")
+    _check_step(records, task)
     follower = Follower(
         records, lambda its_task, its_rank: _is_chosen(its_task, task) and rank in (None, its_rank), False
     )
@@ -262,13 +261,37 @@ def stacks(run: str, task: str | None, **where: Any) -> None:
         click.echo(f"Task {name}\n{report.stacks(asyncio.run(control.stacks(leader_of(start))))}")
 
 
-@main.command("exec", epilog=examples("gangflow exec Train --rank 2 -- nvidia-smi"))
+@main.command(epilog=examples("gangflow debug Train", "gangflow debug Train --task train-2 --rank 3"))
+@_run
+@click.option("--rank", type=click.IntRange(min=0), help="Only this rank.")
+@_task
+@store_options
+def debug(run: str, rank: int | None, task: str | None, **where: Any) -> None:
+    """Attach to the ranks that wait in the debugger, and to those that stop later."""
+    from gangflow.cli import interactive  # which no other command needs
+
+    records = _own_run(run, where)
+    _refuse_manifest(records)
+    _check_step(records, task)
+    if records.end():
+        raise GangflowError(f"Run {records} has ended. To stop at its failure, run it again with --pdb.")
+    sizes = [len(start["members"]) for name, start in records.open_attempts().items() if _is_chosen(name, task)]
+    if rank is not None and sizes and rank >= max(sizes) and (task or records.run()["kind"] == "script"):
+        raise GangflowError(f"Run {records} has ranks 0 to {max(sizes) - 1} there, and no rank {rank}.")
+    raise SystemExit(interactive.debug(records, task, rank))
+
+
+@main.command(
+    "exec", epilog=examples("gangflow exec Train --rank 2 -- nvidia-smi", "gangflow exec -it Train --rank 2 -- bash")
+)
 @_run
 @click.argument("command", nargs=-1, required=True)
 @click.option("--rank", type=click.IntRange(min=0), default=0, show_default=True, help="The rank to run beside.")
+@click.option("-t", "--tty", is_flag=True, help="Give the command a terminal, as a shell needs.")
+@click.option("-i", "--stdin", is_flag=True, expose_value=False, help="kubectl's; input is always passed on.")
 @_task
 @store_options
-def exec_(run: str, command: tuple[str, ...], rank: int, task: str | None, **where: Any) -> None:
+def exec_(run: str, command: tuple[str, ...], rank: int, tty: bool, task: str | None, **where: Any) -> None:
     """Run a command beside a rank, with its variables."""
     running = _running(_own_run(run, where), task)
     if len(running) > 1:
@@ -276,6 +299,12 @@ def exec_(run: str, command: tuple[str, ...], rank: int, task: str | None, **whe
     ((name, start),) = running.items()
     if rank >= len(start["members"]):
         raise GangflowError(f"Task {name} has ranks 0 to {len(start['members']) - 1}, and no rank {rank}.")
+    if tty and can_read_terminal():
+        from gangflow.cli import interactive  # which no other command needs
+
+        raise SystemExit(interactive.run_on_terminal(start["members"][rank], command))
+    if tty:
+        click.echo("Standard input is not a terminal, so the command gets none.", err=True)
     raise SystemExit(asyncio.run(control.run_beside(start["members"][rank], command)))
 
 
@@ -283,17 +312,22 @@ def _is_chosen(task: str, chosen: str | None) -> bool:
     return chosen in (None, task, step_name(task))
 
 
-def _running(records: RunRecords, chosen: str | None) -> dict[str, Start]:
-    """Return the start records of the chosen tasks that are running. Raises if there is none."""
+def _check_step(records: RunRecords, task: str | None) -> None:
+    steps = records.run()["graph"]["steps"]
+    if task and steps and step_name(task) not in (*steps, EXIT_HOOK):
+        raise GangflowError(f"Run {records} has no step '{task}'. {nearest(task, steps)}")
+
+
+def _refuse_manifest(records: RunRecords) -> None:
     if records.run()["kind"] == "manifest":
         raise GangflowError(f"Run {records} is a manifest, whose pods have no agent. Use `kubectl exec`.")
+
+
+def _running(records: RunRecords, chosen: str | None) -> dict[str, Start]:
+    """Return the start records of the chosen tasks that are running. Raises if there is none."""
+    _refuse_manifest(records)
     attempts = {} if records.end() else records.open_attempts()
     running = {task: start for task, start in attempts.items() if _is_chosen(task, chosen)}
     if not running:
         raise GangflowError(f"Run {records} has no such task running. `gangflow ps` lists those that are.")
-    # Only a launcher knows the context, and an attempt may have begun without one.
-    sites = records.sites.read_all().values()
-    contexts = {site["namespace"]: site["context"] for site in sites}
-    for member in (member for start in running.values() for member in start["members"]):
-        member.setdefault("kubernetes-context", contexts.get(member.get("kubernetes-pod-namespace", "")) or "")
-    return running
+    return {task: control.with_contexts(records, start) for task, start in running.items()}

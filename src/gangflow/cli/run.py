@@ -7,7 +7,7 @@ import click
 from click.core import ParameterSource
 
 from gangflow.cli import flow_file
-from gangflow.cli.shared import debug_option, examples, keep_warm, ranks_option, store_options
+from gangflow.cli.shared import debug_option, examples, keep_warm, pdb_option, ranks_option, store_options
 from gangflow.core.script import Script
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
@@ -97,6 +97,7 @@ class _RunCommand(click.Command):
 @click.option("--quiet", is_flag=True, help="Show only the script's output, and failures.")
 @click.option("--standalone", is_flag=True, expose_value=False, help="torchrun's; it changes nothing here.")
 @ranks_option
+@pdb_option
 @debug_option
 @store_options
 @click.pass_context

@@ -31,6 +31,8 @@ class TerminalListener(api.Listener):
         self._on_start = on_start
 
     def emit(self, event: Event) -> None:
+        if event["kind"] == "debugger" and self._terminal.debug(event):
+            return
         self._terminal.show(event)
 
     @contextlib.contextmanager

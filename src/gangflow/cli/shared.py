@@ -104,6 +104,17 @@ def keep_warm(context: click.Context, option: click.Parameter, value: str | None
             raise click.BadParameter(str(error)) from None
 
 
+def _set_pdb(context: click.Context, option: click.Parameter, is_given: bool) -> None:
+    """Turn `--pdb` into its setting."""
+    if is_given:
+        os.environ["GANGFLOW_PDB"] = "true"
+
+
+pdb_option = click.option(
+    "--pdb", is_flag=True, expose_value=False, callback=_set_pdb, help="Open the debugger on an uncaught exception."
+)
+
+
 def _start_debug_log(context: click.Context, option: click.Parameter, is_given: bool) -> None:
     if context.resilient_parsing or debug.is_enabled():
         return

@@ -5,7 +5,7 @@ from typing import Literal, TypedDict
 
 Kind = Literal[
     "exception", "exit_code", "signal", "out_of_memory", "cuda_out_of_memory", "nccl_timeout", "disk_eviction",
-    "timeout", "data_loader", "agent_lost", "peer_lost", "stopped", "store", "packages",
+    "timeout", "data_loader", "agent_lost", "peer_lost", "stopped", "store", "packages", "debugger",
     "stalled", "pod_deleted", "preempted", "drained", "suspended", "node_lost", "stale_import", "resized",
     "image_pull", "no_python", "missing_reference", "refused", "start_timeout", "gang_deleted",
 ]  # fmt: skip
@@ -29,6 +29,7 @@ class Cause(_Cause, total=False):
     stacks: dict[str, str]  # by rank
     advice: str  # in place of that of its kind
     late: bool  # seen only after the rank was told to stop
+    quit: bool  # its debugger was quit or never attached to, so no attempt follows
 
 
 NO_RETRY = 202  # the exit code by which a task forbids another attempt, as in Metaflow
@@ -48,6 +49,7 @@ ADVICE: dict[Kind, str] = {
     "stopped": "Resume the run to go on from where it stopped.",
     "store": "Make the store writable and reachable again, then resume. What was committed is whole.",
     "packages": "Correct the names and versions of the packages, or the settings of their index, then resume.",
+    "debugger": "Take the breakpoint out, or skip it with PYTHONBREAKPOINT=0. Then resume.",
     "stalled": "The stacks show where the ranks hung. If they were only quiet, raise stall_timeout.",
     "pod_deleted": "Find out who deletes the pods, or allow more restarts with @retry(disruptions=...).",
     "preempted": "Use a higher priority_class, or allow more restarts with @retry(disruptions=...).",
@@ -81,7 +83,9 @@ _OPTIONS_OF_SCRIPTS = {
 
 
 def forbids_retry(cause: Cause) -> bool:
-    """Return whether the task has asked, by its exit code, not to be tried again."""
+    """Return whether the task is not to be tried again, by its exit code or since its debugger was quit."""
+    if cause.get("quit"):
+        return True
     return cause["kind"] == "exit_code" and cause.get("exit_code") == NO_RETRY
 
 
@@ -90,7 +94,7 @@ def advice_for(cause: Cause, has_retries: bool, is_script: bool) -> str:
     advice = cause.get("advice") or ADVICE[cause["kind"]]
     if cause["kind"] == "refused" and _LACKS_LIMITS.search(cause["message"]):
         advice = _ADD_LIMITS
-    if forbids_retry(cause):
+    if forbids_retry(cause) and not cause.get("quit"):
         return f"Exit code {NO_RETRY} forbids a retry. Read its last output, then resume."
     if has_retries:
         advice = advice.replace("Add @retry to ride this out", "Its retries are used up. Allow more with @retry")

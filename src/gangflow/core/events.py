@@ -9,7 +9,7 @@ Line = tuple[float, str, str]  # time, "stdout" or "stderr", text
 
 
 class _Event(TypedDict):
-    kind: Literal["notice", "waiting", "started", "output", "restarting", "finished", "reused", "caught"]
+    kind: Literal["notice", "waiting", "started", "output", "restarting", "finished", "reused", "caught", "debugger"]
 
 
 class Event(_Event, total=False):
@@ -17,6 +17,7 @@ class Event(_Event, total=False):
 
     notice: text. waiting: task, text. started: task, attempt, nodes. output: task, rank, lines, is_bar.
     restarting: task, verdict, wait. finished, reused and caught: task, verdict.
+    debugger: task, attempt, text; a rank waits in the debugger, and no terminal watches it.
     """
 
     task: str
@@ -36,7 +37,7 @@ Emit = Callable[[Event], None]
 class Rank(NamedTuple):
     """What one rank is doing just now."""
 
-    state: str = "waiting"  # then loading, ready, running, saving, done; or failed, stopping, stopped
+    state: str = "waiting"  # then loading, ready, running, saving, done; or debugger, failed, stopping, stopped
     node: str = ""
     bar: str = ""  # a line that it keeps rewriting
     uploaded: int = 0  # bytes, of an upload that is under way

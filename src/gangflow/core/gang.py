@@ -35,6 +35,8 @@ class FailurePolicy(TypedDict):
     start_timeout: float
     grace: float
     keep_warm: float  # seconds that agents wait for another task, with no launcher
+    pdb: bool  # an uncaught exception opens the debugger
+    debugger_wait: float  # seconds that a rank in the debugger waits for a terminal
 
 
 class Project(TypedDict):

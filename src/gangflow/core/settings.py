@@ -25,6 +25,8 @@ DEFAULTS = {
     "DEFAULT_METADATA": "local",
     "DISRUPTIONS": "10",
     "STALL_TIMEOUT": "",
+    "PDB": "false",
+    "DEBUGGER_WAIT": "10m",
     "HEARTBEAT_TIMEOUT": "15s",
     "RELAY_TIMEOUT": "1h",
     "DEFAULT_DATASTORE": "local",

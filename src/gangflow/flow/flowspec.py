@@ -16,6 +16,13 @@ pending_tasks: "list[Callable[[type[FlowSpec]], int]]" = []  # in a task's proce
 class FlowSpec(Artifacts):
     """The base class of flows. Mark methods with `@step`, and instantiate the class to start its command line."""
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if cls.__module__ == "__mp_main__" and STEP_ARGUMENTS[1] in sys.argv[:-1]:  # a worker that a step has spawned
+            from gangflow.gang import debugger
+
+            debugger.enable(sys.argv[sys.argv.index(STEP_ARGUMENTS[1]) + 1])
+
     def __init__(self, use_cli: bool = True) -> None:
         if not use_cli or type(self).__module__ == "__mp_main__":  # a worker of multiprocessing runs the file too
             return

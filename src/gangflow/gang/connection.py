@@ -183,6 +183,13 @@ ChannelToLauncher = Connection[protocol.LeaderToLauncher, protocol.LauncherToLea
 MemberConnection = Connection[protocol.LeaderToMember, protocol.MemberToLeader]
 LeaderConnection = Connection[protocol.MemberToLeader, protocol.LeaderToMember]
 TaskConnection = Connection[protocol.AgentToTask, protocol.TaskToAgent]
+WatcherConnection = Connection[protocol.Stops | protocol.Heartbeat, protocol.Heartbeat]
+WatchConnection = Connection[protocol.WatchStops | protocol.Heartbeat, protocol.Stops | protocol.Heartbeat]
+StoppedConnection = Connection[protocol.Prompt, protocol.Stopped | protocol.Resumed]
+_Typed = protocol.Keys | protocol.Resize | protocol.Heartbeat
+_Shown = protocol.Screen | protocol.Detached | protocol.Heartbeat
+TerminalConnection = Connection[_Shown, _Typed]
+PromptConnection = Connection[protocol.Attach | _Typed, _Shown]
 ControlConnection = Connection[protocol.ControlRequest, protocol.ControlReply]  # an agent's control socket
 ClientConnection = Connection[protocol.ControlReply, protocol.ControlRequest]  # whoever has opened that socket
 

@@ -633,6 +633,13 @@ class DiskCall(TypedDict):
     payload: DiskRequest
 
 
+class LeaveDebugger(TypedDict):
+    """Let the exception of this stop take its course."""
+
+    op: Literal["leave_debugger"]
+    stop: str
+
+
 class Dismiss(TypedDict):
     """The gang ends, and no agent is to be replaced."""
 
@@ -654,6 +661,7 @@ LeaderToMember = (
     | GetStack
     | FetchFromPeer
     | DiskCall
+    | LeaveDebugger
     | Dismiss
     | Reply
 )
@@ -767,6 +775,24 @@ class Checkpointed(TypedDict):
     shard: int
 
 
+class DebuggerStop(TypedDict):
+    """A thread of the task that is in the debugger, from its first prompt until it continues."""
+
+    id: str
+    place: str
+    error: str  # the uncaught exception, in one line; empty at a breakpoint
+    is_bystander: bool  # that exception says only that another process has failed
+    is_waiting: bool  # at the prompt; if not, it runs a command such as `next`
+    is_attached: bool  # to a terminal
+
+
+class InDebugger(TypedDict):
+    """The task's stops have changed. One that neither waits nor has a terminal is left out."""
+
+    op: Literal["in_debugger"]
+    stops: list[DebuggerStop]
+
+
 class Failed(TypedDict):
     """The task has failed. Its processes may still run."""
 
@@ -811,7 +837,7 @@ class DiskTooLarge(TypedDict):
     name: str
 
 
-RankReport = Ready | Saving | Lingering | Activity | Checkpointed | Failed | Done
+RankReport = Ready | Saving | Lingering | Activity | Checkpointed | InDebugger | Failed | Done
 DiskReport = DiskReply | DiskStatus | DiskNotice | DiskTooLarge
 MemberToLeader = (
     Hello
@@ -988,7 +1014,109 @@ class LeaderContact(TypedDict):
     has_lost_leader: bool
 
 
-ControlRequest = LauncherHello | Reenter | TaskCall | GetStacks | GetTaskEnvironment | GetLeaderContact
+# The debugger, on control sockets. A terminal watches the leader, and attaches at the agent of a stop.
+
+
+class WatchStops(TypedDict):
+    """Ask the leader for the `Stops` of this attempt, now and whenever they change."""
+
+    op: Literal["watch_stops"]
+    task: str
+    attempt: int
+    rank: int | None  # None for all
+
+
+class OfferedStop(TypedDict):
+    """A stop that waits at its prompt."""
+
+    id: str
+    rank: int
+    is_post_mortem: bool
+
+
+class Stops(TypedDict):
+    """The stops that this terminal may attach to, oldest first."""
+
+    op: Literal["stops"]
+    stops: list[OfferedStop]
+    failed: list[int]  # ranks
+
+
+class Stopped(TypedDict):
+    """A thread has come to a prompt, and waits for `Prompt`. `gang/debugger/prompts.py` spells this and `Resumed`."""
+
+    op: Literal["stopped"]
+    pid: int
+    is_main_thread: bool
+    place: str
+    error: str  # the type and the message of an uncaught exception; empty at a breakpoint
+
+
+class Resumed(TypedDict):
+    """The thread has left the prompt. Unless it steps, its stop is over, and it waits for the connection to close."""
+
+    op: Literal["resumed"]
+    how: Literal["step", "continue", "quit"]
+
+
+class Prompt(TypedDict):
+    """Show the prompt on this pseudo-terminal. If there is none, go on."""
+
+    op: Literal["prompt"]
+    terminal: str
+
+
+class Attach(TypedDict):
+    """Make this connection the terminal of a stop. It is answered by `Screen`s, and last by `Detached`."""
+
+    op: Literal["attach"]
+    stop: str
+    size: tuple[int, int]  # rows and columns
+    takes_output: bool  # it shows the rank's output in the launcher's place, and not as well
+
+
+class Keys(TypedDict):
+    """What was typed."""
+
+    op: Literal["keys"]
+    body: bytes
+
+
+class Resize(TypedDict):
+    """The terminal's window has a new size."""
+
+    op: Literal["resize"]
+    size: tuple[int, int]
+
+
+class Screen(TypedDict):
+    """What the terminal is to show."""
+
+    op: Literal["screen"]
+    body: bytes
+
+
+DetachReason = Literal["continue", "quit", "exited", "released", "taken"]
+
+
+class Detached(TypedDict):
+    """The stop is over, or another terminal has taken it."""
+
+    op: Literal["detached"]
+    why: DetachReason
+
+
+ControlRequest = (
+    LauncherHello
+    | Reenter
+    | TaskCall
+    | GetStacks
+    | GetTaskEnvironment
+    | GetLeaderContact
+    | WatchStops
+    | Stopped
+    | Attach
+)
 ControlReply = Reply | Stacks | TaskEnvironment | LeaderContact
 
 
@@ -1036,7 +1164,9 @@ FromForkServer = Forked | ChildExited
 
 # The debug log.
 
-_UNLOGGED = frozenset({"heartbeat", "output", "events", "ack", "ranks", "activity", "uploaded", "debug_line"})
+_UNLOGGED = frozenset(
+    {"keys", "screen", "heartbeat", "output", "events", "ack", "ranks", "activity", "uploaded", "debug_line"}
+)
 _TAGS = ("op", "call", "reply")
 _LOGGED_TEXTS = frozenset({"id", "agent", "host", "address", "run", "task", "key", "cut", "entry"})
 

@@ -11,6 +11,7 @@ from gangflow.kube.api import PODS, Api
 
 STDOUT = 1
 _STATUS = 3
+_RESIZE = 4
 _CLOSE = 255
 _PROTOCOLS = ["v5.channel.k8s.io", "v4.channel.k8s.io"]  # only the newer can close standard input
 
@@ -21,14 +22,15 @@ async def execute(
     command: Sequence[str],
     read: Callable[[], Awaitable[bytes]] | None,
     write: Callable[[int, bytes], Awaitable[None]],
+    resized: Callable[[], Awaitable[tuple[int, int]]] | None = None,
 ) -> int:
     """Run a command in the pod's main container, and return its exit code.
 
-    Its input comes from `read`, and its output goes to `write` with the channel's number. Raises ConnectionError if the
-    stream breaks.
+    Its input comes from `read`, and its output goes to `write` with the channel's number. With `resized` it gets a
+    terminal, which takes each size that this returns, in rows and columns. Raises ConnectionError if the stream breaks.
     """
     params = [("container", "main"), *(("command", part) for part in command)]
-    params += [("stdout", "true"), ("stderr", "true")]
+    params += [("stdout", "true"), ("tty" if resized else "stderr", "true")]
     if read:
         params.append(("stdin", "true"))
     async with api.client.websocket(PODS.path(api.namespace, f"{pod}/exec"), params, _PROTOCOLS) as socket:
@@ -43,6 +45,11 @@ async def execute(
                 await socket.send_bytes(bytes([_CLOSE, 0]))
             return await asyncio.Future()
 
+        async def resize(resized: Callable[[], Awaitable[tuple[int, int]]]) -> int:
+            while True:
+                rows, columns = await resized()
+                await socket.send_bytes(bytes([_RESIZE]) + json.dumps({"Width": columns, "Height": rows}).encode())
+
         async def drain() -> int:
             while True:
                 message = await socket.receive()
@@ -55,7 +62,10 @@ async def execute(
                     return _exit_code(json.loads(message.data[1:]))
                 await write(channel, message.data[1:])
 
-        return await (first_of(feed(read), drain()) if read else drain())
+        senders = [feed(read)] if read else []
+        if resized:
+            senders.append(resize(resized))
+        return await first_of(*senders, drain())
 
 
 def _exit_code(status: dict[str, object]) -> int:

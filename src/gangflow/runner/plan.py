@@ -116,7 +116,13 @@ def _passed_on(settings: Settings) -> dict[str, str]:
     own = {f"METAFLOW_{name}": settings.get(name, values.text, "") for name in _FOR_S3_HELPER}
     own |= s3_access.variables_for_helper(settings)
     own |= {name: os.environ.get(name, "") for name in ("traceparent", *main_file.VARIABLES)}
+    own |= breakpoint_switch()
     return {name: value for name, value in own.items() if value}
+
+
+def breakpoint_switch() -> dict[str, str]:
+    """Return PYTHONBREAKPOINT for pods, if it turns `breakpoint()` off. A debugger that it names may not be there."""
+    return {"PYTHONBREAKPOINT": "0"} if os.environ.get("PYTHONBREAKPOINT") == "0" else {}
 
 
 def wiring_of(node: Node, chosen: options.Options, pod: "Pod | None", nodes: int) -> RendezvousSpec:
@@ -168,6 +174,8 @@ def policy_of(chosen: options.Options, pod: "Pod | None", settings: Settings) ->
         "start_timeout": pod.start_timeout if pod else START_SECONDS,
         "grace": pod.termination_grace_period if pod else grace,
         "keep_warm": pod.keep_warm if pod else 0,
+        "pdb": settings.get("PDB", values.boolean),
+        "debugger_wait": settings.get("DEBUGGER_WAIT", values.positive_duration),
     }
 
 

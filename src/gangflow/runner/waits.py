@@ -7,7 +7,7 @@ from gangflow.store.lease import newest_lease
 from gangflow.store.runs import RunRecords
 
 _NEWEST_EVENTS = 10  # that are read, since a live page asks every other second
-_UNRELATED = ("output", "notice")
+_UNRELATED = ("output", "notice", "debugger")
 
 
 class Waits:

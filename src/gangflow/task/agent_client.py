@@ -14,7 +14,7 @@ from gangflow.core import debug, redaction, wire
 from gangflow.core.causes import Cause
 from gangflow.core.records import Result
 from gangflow.flow import metaflow
-from gangflow.gang import protocol
+from gangflow.gang import debugger, protocol
 from gangflow.gang.agent.config import STACKS_FILE, STACKS_SIGNAL
 from gangflow.store import blobs, cloud_variables
 from gangflow.store.location import open_store
@@ -43,6 +43,8 @@ class AgentClient:
         self._hidden: set[str] = set()
         blobs.listeners.append(self._note_upload)
         blobs.secret_listeners.append(self.hide)
+        if self.attempt_spec["path"]:  # a script's Pythons do this in their `sitecustomize`
+            debugger.enable(self.attempt_spec["control_socket"])
         sys.path += self.attempt_spec["libraries"]
         if self.attempt_spec["hidden"]:
             redaction.of_task().add(self.attempt_spec["hidden"])

@@ -11,7 +11,7 @@ from gangflow.exception import TimeoutException
 from gangflow.flow import loader
 from gangflow.flow.current import current
 from gangflow.flow.flowspec import STEP_ARGUMENTS, FlowSpec
-from gangflow.gang import tracebacks
+from gangflow.gang import debugger, tracebacks
 from gangflow.gang.forkserver import late_notes
 from gangflow.gang.forkserver.ending import Ending
 from gangflow.gang.protocol import Work
@@ -90,11 +90,13 @@ class Task:
 
     def _fail(self, error: BaseException, step: StepRun | None) -> int:
         """Report the error, store the step's artifacts and cards, and return the exit code."""
+        caught = self._work["catch"] if self._attempt_spec["is_last_try"] else None
+        if self._attempt_spec["task_spec"]["policy"]["pdb"] and not caught:
+            debugger.post_mortem(error)
         # The failure makes the leader stop the gang, and this process has yet to save and to run its exit hooks.
         _ignore(signal.SIGTERM)
         cause = tracebacks.cause_of(error)
-        caught = self._work["catch"] if self._attempt_spec["is_last_try"] else None
-        if not caught or caught.get("print_exception", True):
+        if not debugger.is_quit(error) and (not caught or caught.get("print_exception", True)):
             print(cause.get("traceback") or cause["message"], file=sys.stderr)
         reports = step.reports if step and cause["kind"] != "store" else None
         if self._work["is_gang"]:

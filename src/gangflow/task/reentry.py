@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from gangflow.core import wire
 from gangflow.flow.flowspec import STEP_ARGUMENTS, FlowSpec
-from gangflow.gang import tracebacks
+from gangflow.gang import debugger, tracebacks
 from gangflow.gang.protocol import Reenter
 from gangflow.task.agent_client import AgentClient
 from gangflow.task.main import Task
@@ -37,6 +37,8 @@ def run(flow: type[FlowSpec], given: Sequence[str]) -> int:
     except BaseException as error:
         if os.getpid() != me or (isinstance(error, SystemExit) and not error.code):
             raise
+        if agent.attempt_spec["task_spec"]["policy"]["pdb"]:
+            debugger.post_mortem(error)
         cause = tracebacks.cause_of(error)
         print(cause.get("traceback") or cause["message"], file=sys.stderr, flush=True)
         agent.report_failure(cause)

@@ -21,9 +21,12 @@ if TYPE_CHECKING:
     from gangflow.task.held_python import HeldPython
 
 _HOOK = "hook"  # the folder, in the agent's, that goes first on the command's PYTHONPATH
+_POST_MORTEM = "post-mortem"  # a file there, which has an uncaught exception open the debugger
 _HOOK_FILES = {
     "sitecustomize.py": ("gangflow.task", "sitecustomize.py"),
     "_gangflow_late_notes.py": ("gangflow.gang.forkserver", "late_notes.py"),
+    "_gangflow_pdb_hook.py": ("gangflow.gang.debugger", "hook.py"),
+    "_gangflow_prompts.py": ("gangflow.gang.debugger", "prompts.py"),
 }
 
 
@@ -72,6 +75,10 @@ class Script:
         _write_hook(self._hook)
         for path in self._hook.glob("*.pid"):
             path.unlink()
+        if self._agent.attempt_spec["task_spec"]["policy"]["pdb"]:
+            (self._hook / _POST_MORTEM).touch()
+        else:
+            (self._hook / _POST_MORTEM).unlink(missing_ok=True)
         self._agent.pass_barrier()
         code = self._execute()
         if code:

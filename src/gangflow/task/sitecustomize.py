@@ -1,4 +1,4 @@
-"""Lets each Python of a script show its stack, and lets its agent tell which files it had open when it died.
+"""Lets each Python of a script show its stack and open the debugger, and its agent tell which files it died writing.
 
 This file is copied onto the script's PYTHONPATH. It runs in whatever Python the command starts, and imports nothing of
 ours, except in the Python that `task/held_python.py` has started.
@@ -10,6 +10,7 @@ import os
 import resource
 import signal
 import sys
+from types import ModuleType
 
 
 def _offer_stacks(folder: str) -> None:
@@ -51,6 +52,16 @@ def _hold_sentinels(folder: str) -> None:
         os.register_at_fork(after_in_child=renew)
 
 
+def _offer_debugger(folder: str) -> ModuleType:
+    """Have pdb's prompt appear on the run's terminal, and return the module that does it."""
+    __import__("_gangflow_pdb_hook")
+    hook = sys.modules.pop("_gangflow_pdb_hook")
+    hook.install(
+        os.path.join(os.path.dirname(folder), "door"), lambda: hook.load(os.path.join(folder, "_gangflow_prompts.py"))
+    )
+    return hook
+
+
 def _give_way(folder: str) -> None:
     """Import the sitecustomize that this one hides, if there is one."""
     sys.path.remove(folder)
@@ -88,9 +99,12 @@ def _serve_restarts(folder: str) -> None:
 
 
 if __name__ == "sitecustomize":
+    _debugger = _offer_debugger(os.path.dirname(__file__))  # first, as a standby's libraries may load pdb
     if "GANGFLOW_STANDBY" in os.environ:
         _serve_restarts(os.path.dirname(__file__))
     _hold_sentinels(os.path.dirname(__file__))
     _give_way(os.path.dirname(__file__))
+    if os.path.exists(os.path.join(os.path.dirname(__file__), "post-mortem")):
+        _debugger.catch_exceptions()
     if "from multiprocessing" not in " ".join(getattr(sys, "orig_argv", ())):  # its helpers only wait for work
         _offer_stacks(os.path.dirname(__file__))

@@ -17,18 +17,22 @@ from support.project import eventually
 
 
 class Screen:
-    def __init__(self, project, arguments, env=None):
+    def __init__(self, project, arguments, env=None, has_keyboard=False):
+        """With a keyboard it is the command's standard input and controlling terminal too, as under a shell."""
         ours, theirs = os.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+        self._keyboard = os.dup(ours)
+        self._settings = termios.tcgetattr(theirs)
         usual = {"TERM": "xterm-256color", "NO_COLOR": "", "PYTHONIOENCODING": "utf-8"}
         self.process = subprocess.Popen(
             arguments,
             cwd=project.folder,
             env=project.env | usual | (env or {}),
-            stdin=subprocess.DEVNULL,
+            stdin=theirs if has_keyboard else subprocess.DEVNULL,
             stdout=theirs,
             stderr=theirs,
             start_new_session=True,
+            preexec_fn=(lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)) if has_keyboard else None,
         )
         os.close(theirs)
         self.raw, self._lock, self._screen = b"", threading.Lock(), pyte.HistoryScreen(80, 24, history=10_000)
@@ -67,6 +71,22 @@ class Screen:
         assert "gangflow/cli/" not in self.text
         return self.text
 
+    def type(self, keys):
+        os.write(self._keyboard, keys.encode())
+
+    def resize(self, rows, columns):
+        fcntl.ioctl(self._keyboard, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    @property
+    def is_restored(self):
+        return termios.tcgetattr(self._keyboard) == self._settings
+
+    def close(self):
+        if self.process.poll() is None:
+            self.signal(signal.SIGKILL)
+            self.process.wait()
+        os.close(self._keyboard)
+
     def signal(self, number):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
@@ -76,11 +96,10 @@ class Screen:
 def terminal(project):
     screens = []
 
-    def start(*arguments, env=None):
-        screens.append(Screen(project, arguments, env))
+    def start(*arguments, env=None, has_keyboard=False):
+        screens.append(Screen(project, arguments, env, has_keyboard))
         return screens[-1]
 
     yield start
-    for screen in (screen for screen in screens if screen.process.poll() is None):
-        screen.signal(signal.SIGKILL)
-        screen.process.wait()
+    for screen in screens:
+        screen.close()

@@ -1,17 +1,20 @@
 """Shows a run. Piped, tasks' output keeps its stream, and our own words go to standard error."""
 
+import asyncio
+import contextlib
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import click
 
+from gangflow.cli.terminal.held import HeldEvents
 from gangflow.cli.terminal.progress import Draw
 from gangflow.cli.terminal.report import headline
 from gangflow.cli.terminal.summary import Summary
-from gangflow.cli.terminal.text import clock, labelled, name_ranks, parse_ranks, write
+from gangflow.cli.terminal.text import clock, labelled, name_ranks, parse_ranks, plain, write
 from gangflow.core.debug import ignoring
 from gangflow.core.events import Event, Line, Watch, overwritten
 from gangflow.core.records import End, Run
@@ -21,6 +24,7 @@ from gangflow.store import blobs
 from gangflow.store.runs import RunRecords
 
 if TYPE_CHECKING:
+    from gangflow.cli.terminal.console import Console
     from gangflow.cli.terminal.live import Live
 
 
@@ -36,6 +40,8 @@ class Terminal:
         self._waiting: dict[str, str] = {}  # by task, the reason last shown
         self._live: Live | None = None
         self._summary: Summary | None = None
+        self._console: Console | None = None
+        self._held: HeldEvents | None = None  # while a rank has the terminal
 
     def __enter__(self) -> "Terminal":
         if _has_colour() and os.isatty(1) and os.path.sameopenfile(1, 2) and not self._quiet:
@@ -47,6 +53,8 @@ class Terminal:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._console:
+            self._console.restore()
         live = self._live
         if live:
             self._live = None
@@ -65,11 +73,40 @@ class Terminal:
         """The function that shows a progress bar, if there is a view."""
         return self._live.show_bar if self._live else None
 
+    def debug(self, event: Event) -> bool:
+        """Take up a `debugger` event in the launcher's event loop. Return False if nobody can type here."""
+        if not prompts.can_read_terminal():
+            return False
+        if not self._console:
+            from gangflow.cli.terminal.console import Console  # which a run with no breakpoint does not pay for
+
+            self._console = Console(self._records, lambda text: self._notice(text, time.time()), self._lent)
+            self._prompting = asyncio.create_task(self._console.serve())
+        self._console.watch(event["task"], event["attempt"])
+        return True
+
+    @contextlib.contextmanager
+    def _lent(self) -> Iterator[None]:
+        """Keep off the screen during the block, and then show what has happened meanwhile."""
+        held = HeldEvents(may_drop=os.isatty(1))
+        if self._live:
+            self._live.clear()
+        try:
+            with self._live.paused() if self._live else contextlib.nullcontext():
+                self._held = held
+                yield
+        finally:
+            self._held = None
+            for event, moment in held.take():
+                self.show(event, moment)
+
     def show(self, event: Event, moment: float | None = None) -> None:
         """Show an event. `moment` is when it happened, if that was not just now."""
         kind = event["kind"]
         task = event.get("task", "")
         moment = moment or time.time()
+        if self._held and self._held.add(event, moment):
+            return
         if self._summary:
             self._summary.hear(event)
         is_in_view = self._live.hear(event, moment) if self._live else False
@@ -78,6 +115,10 @@ class Terminal:
                 self.show_lines(task, event["rank"], event["lines"])
         elif kind == "notice":
             self._notice(event["text"], moment)
+        elif kind == "debugger":
+            if self._quiet:  # or the run would seem to hang
+                write("stderr", f"[{task}] {plain(event['text'])}\n")
+            self._say(f"[{task}] {plain(event['text'])}", moment, "yellow")
         elif kind == "waiting":
             if self._waiting.get(task) != event["text"] and not is_in_view:
                 self._waiting[task] = event["text"]

@@ -1,14 +1,18 @@
 """A script that reaches an agent's control socket. It runs beside it with `python -I -S`, and imports nothing of ours.
 
 `connect.py SOCKET` joins the socket to standard input and output. `connect.py SOCKET CMD...` runs a command with the
-running task's variables and working folder.
+running task's variables and working folder. If its standard input is a new terminal, `--terminal=ROWS,COLUMNS,TERM`
+comes before the command.
 """
 
+import _signal  # type: ignore[import-not-found]
 import _socket  # `socket` and `threading` would double the time of its start
 import _thread
 import os
 import sys
 import time
+
+TERMINAL_OPTION = "--terminal="
 
 
 def connect(path: str) -> _socket.socket:
@@ -41,6 +45,19 @@ def copy(source: int, target: int) -> None:
         os._exit(0)
 
 
+def take_terminal(rows: int, columns: int) -> None:
+    """Make standard input the controlling terminal of this session, with a size before the command can ask for it."""
+    import fcntl
+    import struct
+    import termios
+
+    fcntl.ioctl(0, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+    try:
+        os.tcgetpgrp(0)
+    except OSError:  # a container's runtime has done this already
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
 def run_beside(sock: _socket.socket, command: list[str]) -> None:
     """Replace this process with the command, in the running task's environment."""
     import json  # which a launcher's channel must not wait for
@@ -53,6 +70,14 @@ def run_beside(sock: _socket.socket, command: list[str]) -> None:
         sys.exit("That rank is not running a task just now.")
     task = json.loads(reply)
     os.chdir(task["cwd"])
+    if command[0].startswith(TERMINAL_OPTION):
+        rows, columns, kind = command.pop(0).removeprefix(TERMINAL_OPTION).split(",", 2)
+        take_terminal(int(rows), int(columns))
+        for name in ("LINES", "COLUMNS"):  # which would overrule the window's size
+            task["environment"].pop(name, None)
+        task["environment"]["TERM"] = kind or "dumb"
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores them, and so would the command
+        _signal.signal(number, _signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, task["environment"])
     except OSError as error:

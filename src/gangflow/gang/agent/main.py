@@ -229,6 +229,15 @@ class Agent:
             case "get_stacks":
                 if self._leader:
                     client.send({"op": "stacks", "stacks": await self._leader.membership.stacks()})
+            case "watch_stops":
+                if self._leader:
+                    await self._leader.serve_watcher(client.switch_to("a terminal"), request)
+            case "stopped":
+                if process:
+                    await process.stops.serve_process(client.switch_to(f"process {request['pid']}"), request)
+            case "attach":
+                if process:
+                    await process.stops.serve_terminal(client.switch_to("a terminal"), request)
             case "get_task_environment":
                 if process:
                     environment = {**os.environ, **process.environment}

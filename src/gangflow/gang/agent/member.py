@@ -144,6 +144,9 @@ class Member:
             case "stop":
                 if self.process:
                     self.process.stop()
+            case "leave_debugger":
+                if self.process:
+                    self.process.stops.release(message["stop"])
             case "get_stack":
                 self._background.start(self._send_stack(leader))
             case "fetch_from_peer":

@@ -41,6 +41,7 @@ from gangflow.gang.agent.services import AgentServices
 from gangflow.gang.agent.standby import entry_of, starter
 from gangflow.gang.agent.usage import Meter
 from gangflow.gang.connection import Connection, LeaderConnection, TaskConnection
+from gangflow.gang.debugger.stops import Stops
 from gangflow.gang.forkserver.client import Exit, ForkServer
 from gangflow.store import relay
 from gangflow.store.location import RELAY, is_bucket
@@ -80,6 +81,7 @@ class TaskProcess:
         self._output = Output(services.pipes, config.folder, self._send_lines, task_spec["secrets"])
         self._diagnosis = Diagnosis(config, task_spec, services.gauge, self._output)
         self._progress = ProgressReporter(leader, self._output, changes)
+        self.stops = Stops(leader, self._output, task_spec["size"] > 1, self._fail)
         self._meter = Meter()
         self._reentries = Reentries(self._control_socket)
         self._process: RankProcess | None = None  # until no process is left
@@ -268,6 +270,7 @@ class TaskProcess:
     async def _end_all(self, process: RankProcess) -> None:
         if self._connection and not self._is_ready:
             self._connection.close()  # it is still importing, and exits when it finds its connection closed
+        await self.stops.close()
         await process.end_all(self._task_spec["policy"]["grace"], self._is_script)
 
     def _connect(self, connection: TaskConnection) -> None:
@@ -341,6 +344,8 @@ class TaskProcess:
         self._background.start(self._progress.keep_reporting(self._task_spec["size"]))
 
     async def _send_lines(self, lines: list[Line], is_bar: bool) -> None:
+        if not is_bar and await self.stops.show(lines):
+            return
         self._copy_to_container_log(lines)
         self._leader.send({"op": "output", "rank": self.rank, "lines": lines, "is_bar": is_bar})
         await self._leader.drain()
@@ -368,4 +373,6 @@ class TaskProcess:
         self._cause = self._diagnosis.for_report(_STALE if self._services.standby.was_stale() else cause)
         if self._is_stopping:
             self._cause["late"] = True
+        if self.stops.has_quit:
+            self._cause["quit"] = True
         self._leader.send({"op": "failed", "cause": self._cause})

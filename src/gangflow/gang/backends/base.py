@@ -24,6 +24,7 @@ from gangflow.core.debug import ignoring
 from gangflow.core.events import Emit
 from gangflow.core.gang import Gang, Role
 from gangflow.core.settings import Settings
+from gangflow.core.terminals import UserTerminal
 from gangflow.gang.backends.local.spawner import AgentSpawner
 from gangflow.gang.connection import ChannelToLeader, ControlConnection
 from gangflow.gang.protocol import BackendRequest, BackendResponse
@@ -163,6 +164,9 @@ class Control(Protocol):
 
     async def run_beside(self, member: Member, command: Sequence[str]) -> int:
         """Run a command with its task's variables and working folder, on this process's standard streams."""
+
+    async def run_on_terminal(self, member: Member, command: Sequence[str], terminal: UserTerminal) -> int:
+        """Run it on a new terminal. Enter `terminal` once nothing else needs it, and pass on its keys and sizes."""
 
 
 class BackendContext(NamedTuple):

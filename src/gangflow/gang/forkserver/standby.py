@@ -20,6 +20,8 @@ from typing import NoReturn, TypedDict
 
 from gangflow.core import main_file
 from gangflow.core.debug import ignoring
+from gangflow.gang import debugger
+from gangflow.gang.agent.config import CONTROL_SOCKET
 from gangflow.gang.forkserver import leading_imports
 from gangflow.gang.forkserver.late import LateImport, captured_output
 from gangflow.gang.forkserver.late_notes import PACED, SIGN, VARIABLE
@@ -38,6 +40,7 @@ class Hold(TypedDict):
 
 def hold_step(libraries: Libraries, socket: int, folder: str) -> None:
     """Make the late import once it is due, and return when the next attempt begins."""
+    debugger.enable(os.path.join(os.path.dirname(folder), CONTROL_SOCKET))  # the late import may load pdb, and hide it
     late = LateImport(libraries, folder)
     _wait(late, socket, _leave)
     if not (libraries.are_current() and late.suits_now()):

@@ -30,6 +30,7 @@ from gangflow.exception import GangflowError, StoreError
 from gangflow.gang import barrier, policy, protocol
 from gangflow.gang.connection import BEAT_SECONDS
 from gangflow.gang.leader.channel import Channel
+from gangflow.gang.leader.debugging import Debugging
 from gangflow.gang.leader.membership import Membership, Slot
 from gangflow.gang.leader.ranks import RankRun, Ranks, RankState
 from gangflow.gang.leader.timing import Timer
@@ -66,6 +67,7 @@ class Attempt:
         self._cutter = cutter
         self._timer = timer
         self._ranks = Ranks(task_spec, slots)
+        self.debugging = Debugging(task_spec, number, self._ranks, channel, changes)
         self._findings = Findings()
         self._is_stopping = False
         self._began = now()
@@ -139,6 +141,8 @@ class Attempt:
                 rank.uploaded = report["uploaded"]
             case "checkpointed":
                 self._on_checkpoint(rank, report)
+            case "in_debugger":
+                self.debugging.on_report(rank, report["stops"])
             case "failed":
                 self._ranks.fail(rank, report["cause"])
             case "done":
@@ -255,8 +259,9 @@ class Attempt:
         limit = self._task_spec["policy"]["start_timeout"]
         if await self._changes.until(is_through, min(limit, _SLOW_SECONDS)):
             return
-        self._say_waiting(f"ranks {loading()[:8]} are still loading the code")
-        if not await self._changes.until(is_through, limit - _SLOW_SECONDS):
+        if not self.debugging.is_active:
+            self._say_waiting(f"ranks {loading()[:8]} are still loading the code")
+        if not await self.debugging.until(is_through, limit - _SLOW_SECONDS):
             message = f"it was still loading the code after {limit:g} s"
             self._ranks.fail(self._ranks[loading()[0]], {"kind": "start_timeout", "message": message})
 
@@ -285,8 +290,8 @@ class Attempt:
         limit = self._task_spec["policy"]["timeout"]
         stall = self._task_spec["policy"]["stall_timeout"]
         interval = 0.1 if limit or stall else None
-        began = now()
-        self._last_progress = began
+        began = now() - self.debugging.paused_seconds()
+        self._last_progress = now()
         while not await self._changes.until(self._is_over, interval):
             if self._all_returned() or self._ranks.any_paused():
                 self._last_progress = now()
@@ -294,7 +299,7 @@ class Attempt:
                 await self._note_overdue({"kind": "stalled", "message": f"no output or checkpoint for {stall:g} s"})
                 self._note_fault(self._last_progress)
                 return
-            if limit and now() - began > limit:
+            if limit and now() - self.debugging.paused_seconds() - began > limit:
                 await self._note_overdue({"kind": "timeout", "message": f"the step timed out after {limit:g} s"})
                 self._send_to_live_ranks({"op": "alarm"})
                 await self._changes.until(self._is_over, _ALARM_SECONDS)
@@ -313,6 +318,7 @@ class Attempt:
             self._note_fault(now())
         if not self._ranks.failed or self._findings.halted:
             return
+        await self.debugging.hold(lambda: self._findings.halted)
         began = now()
         while not all(rank.cause or rank.has_ended for rank in self._ranks):
             if now() - began >= policy.settling_time(self._ranks.causes()):
@@ -327,6 +333,7 @@ class Attempt:
 
     def _stop(self) -> None:
         self._is_stopping = True
+        self.debugging.close()
         overdue = self._findings.overdue
         self._timer.note_stop(self._fault, is_stalled=bool(overdue and overdue["kind"] == "stalled"))
         self._send_to_live_ranks({"op": "stop"})

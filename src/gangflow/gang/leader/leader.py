@@ -30,7 +30,7 @@ from gangflow.exception import StoreError
 from gangflow.gang import protocol
 from gangflow.gang.agent.config import AgentConfig
 from gangflow.gang.agent.services import AgentServices
-from gangflow.gang.connection import BEAT_SECONDS, ChannelToLauncher
+from gangflow.gang.connection import BEAT_SECONDS, ChannelToLauncher, WatcherConnection
 from gangflow.gang.leader.attempt import Attempt
 from gangflow.gang.leader.calls import MemberCalls
 from gangflow.gang.leader.channel import Channel, LauncherCommand
@@ -109,6 +109,11 @@ class Leader:
                 self._send_debug_setting(slot)
         await self._channel.serve(connection, hello["offset"], self._on_command, self._heartbeat)
 
+    async def serve_watcher(self, connection: WatcherConnection, request: protocol.WatchStops) -> None:
+        """Tell a terminal which ranks are in the debugger, if the attempt that it names is under way."""
+        if self._attempt:
+            await self._attempt.debugging.serve(connection, request, self._config.heartbeat_timeout)
+
     def _send_debug_setting(self, slot: Slot) -> None:
         if slot.index != self._config.slot:  # whose member shares this process, and its log
             slot.connection.send({"op": "set_debug", "is_enabled": self._channel.debug_lines.is_enabled})
@@ -165,7 +170,7 @@ class Leader:
                 if self._attempt:
                     self._attempt.on_heartbeat(slot, report["status"])
                 slot.status = report["status"]
-            case "ready" | "saving" | "lingering" | "activity" | "checkpointed" | "failed" | "done":
+            case "ready" | "saving" | "lingering" | "activity" | "checkpointed" | "in_debugger" | "failed" | "done":
                 if self._attempt:
                     self._attempt.on_rank_report(slot, report)
                 if report["op"] == "checkpointed":

@@ -63,6 +63,8 @@ class RankRun:
             return "failed"
         if self.state is RankState.ENDED:
             return "done" if self.result else "stopped"
+        if self.is_paused:
+            return "debugger"
         if self.state is RankState.SAVING:
             return "saving"
         return "stopping" if is_stopping else _SHOWN[self.state]

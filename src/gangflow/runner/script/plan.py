@@ -111,6 +111,8 @@ class ScriptPlan:
             layout = local_layout(self._projects)
         work: ScriptWork = {"command": command, "is_python": self._is_python, "durable": self.folders.spec()}
         environment = self._options["environment"].get("vars", {})
+        if is_shipped:
+            environment = plan.breakpoint_switch() | environment
         assignment: TaskSpec = {
             "flow": run["flow"],
             "run": run["id"],

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from gangflow.core.aio import cancel
 from gangflow.core.debug import ignoring
+from gangflow.core.terminals import UserTerminal
 from gangflow.exception import GangflowError
 from gangflow.gang.agent.config import CONTROL_SOCKET
 from gangflow.gang.backends.base import Member
@@ -54,8 +55,11 @@ async def connect(api: Api, pod: str, executable: str, folder: str) -> AsyncIter
         await cancel([stream])
 
 
-def connect_to(member: Member) -> contextlib.AbstractAsyncContextManager[ControlConnection]:
-    return connect(_api(member), member["kubernetes-pod-name"], member["executable"], member["folder"])
+@contextlib.asynccontextmanager
+async def connect_to(member: Member) -> AsyncIterator[ControlConnection]:
+    api = _api(member)
+    async with api.client, connect(api, member["kubernetes-pod-name"], member["executable"], member["folder"]) as agent:
+        yield agent
 
 
 async def run_beside(member: Member, command: Sequence[str]) -> int:
@@ -65,12 +69,27 @@ async def run_beside(member: Member, command: Sequence[str]) -> int:
             data = data[written:]
 
     whole = [*_connect_command(member["executable"], member["folder"]), *command]
+    api = await _logged_in(member)
+    return await execute(api, member["kubernetes-pod-name"], whole, _standard_input().get, write)
+
+
+async def run_on_terminal(member: Member, command: Sequence[str], terminal: UserTerminal) -> int:
+    async def write(stream: int, data: bytes) -> None:
+        terminal.write(data)
+
+    whole = [*_connect_command(member["executable"], member["folder"]), *command]
+    api = await _logged_in(member)
+    with terminal:
+        return await execute(api, member["kubernetes-pod-name"], whole, terminal.read, write, terminal.resized)
+
+
+async def _logged_in(member: Member) -> Api:
     api = _api(member)
     try:
         await api.client.login.credentials()  # a plugin may need the terminal, which is the command's from here on
     except LoginFailed as error:
         raise GangflowError(str(error)) from None
-    return await execute(api, member["kubernetes-pod-name"], whole, _standard_input().get, write)
+    return api
 
 
 def _connect_command(executable: str, folder: str) -> list[str]:
