@@ -40,7 +40,9 @@ def _mistake(command, words, parameters):
     takes |= {"--help": 0} | dict.fromkeys(parameters if command.name in ("run", "trigger") else (), 1)
     below, is_tools = subcommands(command), command in subcommands(tool_commands).values()
     while words and (word := words.pop(0)) != "--":
-        if word.startswith("-"):
+        if re.fullmatch(r"-[a-z]{2,}", word):  # several short flags in one
+            words[:0] = [f"-{letter}" for letter in word[1:]]
+        elif word.startswith("-"):
             if (name := word.partition("=")[0]) not in takes:
                 return f"`{command.name}` has no option {name}"
             del words[: takes[name] - (name != word)]
