@@ -180,6 +180,20 @@ def logs(
     return follower.follow() if follow else follower.catch_up()
 
 
+@main.command(epilog=examples("gangflow metrics Train", "gangflow metrics Train --name loss --rank 0 --json"))
+@_run
+@_task
+@click.option("--name", "names", multiple=True, help="Only this metric. It may be repeated.")
+@click.option("--rank", type=click.IntRange(min=0), help="Only this rank.")
+@json_option
+@store_options
+def metrics(run: str, task: str | None, names: tuple[str, ...], rank: int | None, as_json: bool, **where: Any) -> None:
+    """Show a run's loss and other metrics, and what each rank has used. --json gives every point."""
+    from gangflow.cli.metrics import show  # only this command pays for the import
+
+    show(_any_run(run, where), task, names, rank, as_json)
+
+
 @main.command(epilog=examples("gangflow attach Train", "gangflow attach train/1798202004243840 --output out"))
 @_run
 @click.option("--output", type=click.Path(file_okay=False, path_type=Path), help="Bring a script's output to here.")

@@ -17,6 +17,7 @@ from gangflow.store.runs import RunRecords
 
 if TYPE_CHECKING:
     from gangflow.client.code import MetaflowCode
+    from gangflow.store.metrics.reading import TaskMetrics
 
 _PARAMETERS = "_parameters"  # an unlisted step, whose one task holds the run's inputs
 
@@ -148,6 +149,13 @@ class Run(Node[Step]):
     def code(self) -> "MetaflowCode | None":
         """The code that its pods were given; None if all steps were local."""
         return code_of(self._records, self._about)
+
+    @property
+    def metrics(self) -> "dict[str, TaskMetrics]":
+        """The metrics of each task that has any, by its id. A gang has that of its rank 0."""
+        from gangflow.store.metrics import reading
+
+        return {task: reading.TaskMetrics(self._records, task) for task in reading.tasks_with_metrics(self._records)}
 
     @property
     def trigger(self) -> "Trigger | None":

@@ -18,6 +18,7 @@ from gangflow.store.runs import RunRecords
 if TYPE_CHECKING:
     from gangflow.client.code import MetaflowCode
     from gangflow.client.runs import Run, Step
+    from gangflow.store.metrics.reading import TaskMetrics
 
 
 class Metadata(NamedTuple):
@@ -142,6 +143,13 @@ class Task(Node[DataArtifact]):
             for time, its_stream, text in lines
             if its_stream == stream
         )
+
+    @property
+    def metrics(self) -> "TaskMetrics":
+        """What all ranks of its gang have logged and used, in all attempts."""
+        from gangflow.store.metrics.reading import TaskMetrics
+
+        return TaskMetrics(self._records, self._place.gang)
 
     @property
     def metadata(self) -> list[Metadata]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypedDict
 
+from gangflow.core.metrics import Progress
 from gangflow.core.records import Verdict
 
 Line = tuple[float, str, str]  # time, "stdout" or "stderr", text
@@ -41,6 +42,7 @@ class Rank(NamedTuple):
     node: str = ""
     bar: str = ""  # a line that it keeps rewriting
     uploaded: int = 0  # bytes, of an upload that is under way
+    progress: Progress | None = None  # of the whole gang's training; only rank 0 carries it
 
 
 # Given a task and its ranks, for a live view. Unlike an event, this is never stored, and may be missed.

@@ -71,6 +71,10 @@ class Redactor:
             return text
         return self.redact(text.encode(errors="backslashreplace")).decode(errors="replace")
 
+    def numbers(self) -> set[float]:
+        """Return the secrets that are long numbers. A short one would hide a count that only happens to equal it."""
+        return {float(text) for text in self._secrets if text.isdecimal() and len(text) >= _SHORTEST_FIELD}
+
     def safe_length(self, data: bytes) -> int:
         """Return how much of an unfinished text can be redacted on its own. The rest may begin a secret."""
         length = min((secret.unfinished_start(data) for secret in self._secrets.values()), default=len(data))

@@ -1,8 +1,9 @@
 """`current`: what a step may know about the task that it runs in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from gangflow.flow import metrics
 from gangflow.store.base import Store
 
 
@@ -43,6 +44,10 @@ class Current:
             where = "in this step" if self.is_running_flow else "outside a step"
             raise AttributeError(f"current.{name} is not available {where}.")
         return self.__dict__.setdefault(name, self._on_demand[name]())
+
+    def log_metrics(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Log numbers, as in `current.log_metrics(step=10, loss=0.5)`. `total_steps` gives the time left."""
+        metrics.log({**(values or {}), **named})
 
     def _let_go(self) -> None:
         """Drop what refers to the flow, so that its objects are finalized while Python can still print."""

@@ -793,6 +793,18 @@ class InDebugger(TypedDict):
     stops: list[DebuggerStop]
 
 
+class Metrics(TypedDict):
+    """What the task has logged or used since its last such report."""
+
+    op: Literal["metrics"]
+    step: tuple[float, float] | None  # with its time; one that came with no value
+    total_steps: int | None
+    seconds_left: float | None
+    gpu_use: dict[str, float]  # percentages, by each GPU's id
+    notices: list[str]
+    body: bytes  # the points, as `store/metrics/columns.py` encodes them
+
+
 class Failed(TypedDict):
     """The task has failed. Its processes may still run."""
 
@@ -837,7 +849,7 @@ class DiskTooLarge(TypedDict):
     name: str
 
 
-RankReport = Ready | Saving | Lingering | Activity | Checkpointed | InDebugger | Failed | Done
+RankReport = Ready | Saving | Lingering | Activity | Checkpointed | InDebugger | Metrics | Failed | Done
 DiskReport = DiskReply | DiskStatus | DiskNotice | DiskTooLarge
 MemberToLeader = (
     Hello
@@ -1165,7 +1177,7 @@ FromForkServer = Forked | ChildExited
 # The debug log.
 
 _UNLOGGED = frozenset(
-    {"keys", "screen", "heartbeat", "output", "events", "ack", "ranks", "activity", "uploaded", "debug_line"}
+    {"keys", "screen", "heartbeat", "output", "events", "ack", "ranks", "activity", "metrics", "uploaded", "debug_line"}
 )
 _TAGS = ("op", "call", "reply")
 _LOGGED_TEXTS = frozenset({"id", "agent", "host", "address", "run", "task", "key", "cut", "entry"})

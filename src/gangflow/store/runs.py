@@ -26,6 +26,7 @@ from gangflow.core.debug import ignoring
 from gangflow.core.events import Event
 from gangflow.core.folders import DurableFolders
 from gangflow.core.gang import TaskSpec, resized
+from gangflow.core.metrics import Latest
 from gangflow.core.records import End, Ref, Result, Run, Start, Verdict
 from gangflow.exception import GangflowError, StoreError
 from gangflow.store import index
@@ -38,7 +39,7 @@ DEPLOYMENTS = "deployments"  # the folder of the records that a deployment's run
 PACKAGES = "packages"  # the folder of the locks that later runs reuse
 ENDED = "ended"  # the folder of the hints that `lookup.unended` reads
 CHECKPOINTS = "checkpoints"
-LARGE_FOLDERS = ("cards", CHECKPOINTS, "files", "logs", "tasks")  # a user may move these away, and leave links
+LARGE_FOLDERS = ("cards", CHECKPOINTS, "files", "logs", "metrics", "tasks")  # a user may put links for these
 _ATTEMPT_RECORD = re.compile(r"(\d+)\.(start|verdict)")
 
 
@@ -188,6 +189,18 @@ class RunRecords:
     @property
     def log_archive_folder(self) -> str:
         return f"{self.folder}/log-archive"
+
+    @property
+    def metric_points_folder(self) -> str:
+        return f"{self.folder}/metrics/points"
+
+    @property
+    def latest_metrics_folder(self) -> str:
+        return f"{self.folder}/metrics/latest"
+
+    def latest_metrics(self, task: str) -> RecordFolder[Latest]:
+        """By attempt, for those that have logged metrics. See `store/metrics/`."""
+        return RecordFolder(self.store, f"{self.latest_metrics_folder}/{task}")
 
     @property
     def checkpoints_folder(self) -> str:

@@ -8,7 +8,7 @@ from typing import NoReturn, cast
 
 from gangflow.core.debug import ignoring
 from gangflow.exception import TimeoutException
-from gangflow.flow import loader
+from gangflow.flow import loader, metrics
 from gangflow.flow.current import current
 from gangflow.flow.flowspec import STEP_ARGUMENTS, FlowSpec
 from gangflow.gang import debugger, tracebacks
@@ -73,6 +73,7 @@ class Task:
             try:
                 step.execute()
             finally:
+                metrics.note_event_writers()
                 if _inherits_secrets(self._work):
                     agent.share_secrets()  # a fork may have loaded one, and handed it back
             if os.getpid() != self._pid:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gangflow.core.events import Event, Rank
+from gangflow.core.metrics import Progress
 from gangflow.core.task_ids import step_name
 from gangflow.flow.graph import SPLITS
 
@@ -17,10 +18,12 @@ class Task:
         self.waits_for = ""
         self.ranks = [Rank()]
         self.is_running = False
+        self.progress: Progress | None = None
         self._uploads: dict[int, tuple[float, int]] = {}  # by rank: when it was first seen, and how far it was then
 
     def see(self, ranks: list[Rank], now: float) -> None:
         self.ranks = ranks
+        self.progress = ranks[0].progress
         self._uploads = {
             number: self._uploads.get(number, (now, rank.uploaded))
             for number, rank in enumerate(ranks)

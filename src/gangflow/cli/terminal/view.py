@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from gangflow.cli.terminal import training
 from gangflow.cli.terminal.board import Board, Step, Task
 from gangflow.cli.terminal.text import duration, name_ranks, plain, whole_duration
 from gangflow.core.values import size_text
@@ -130,6 +131,10 @@ class View:
             amount, rate = task.upload(now)
             if amount:
                 yield detail(task, _upload(amount, rate), "cyan")
+        for task in tasks:
+            facts = training.facts(task.progress, now) if task.progress else []
+            if task.progress and facts:
+                yield detail(task, "  ".join(facts), "yellow" if training.is_worrying(task.progress) else "")
         for task in tasks:
             yield from (detail(task, text) for text in self._bars(task))
         for task in tasks:

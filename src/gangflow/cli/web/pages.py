@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from gangflow.cards.reading import cards_of
+from gangflow.cli.terminal import training
+from gangflow.cli.terminal.text import parse_ranks
 from gangflow.cli.web import listing, output
 from gangflow.cli.web.listing import Entry, Owners
+from gangflow.cli.web.metrics import TaskCharts
 from gangflow.cli.web.progress import Progress, Snapshot, Task, graph_of, step_of
 from gangflow.cli.web.responses import BadRequest, NotFound, Request, link, templates
 from gangflow.cli.web.timeline import Lane, Timeline
@@ -20,6 +23,7 @@ from gangflow.gang.durable import reading
 from gangflow.runner import goodput
 from gangflow.store import fetching, logs
 from gangflow.store.base import Store, is_name
+from gangflow.store.metrics.reading import TaskMetrics, tasks_with_metrics
 from gangflow.store.runs import RunRecords, flow_names
 
 _LANES = 100  # on one page
@@ -95,6 +99,7 @@ class Pages:
             goodputs=_goodputs(entry.records, {name: [task]}),
             attempt=attempt,
             rank=rank,
+            has_metrics=bool(self._store.folders(f"{attempt.records.metric_points_folder}/{name}")),
             timeline=timeline,
             artifacts=_artifacts(entry.run, attempt, rank or 0),
             cards=cards_of(attempt.records, rank_task_id(name, rank or 0), attempt.number),
@@ -114,6 +119,24 @@ class Pages:
         rank = request.number("rank")
         chosen = [log for log in logs.of_run(entry.records) if rank in (None, _writer(entry.run, log.task_id)[1])]
         return self._draw_run("logs", request, entry, rank=rank, **_output(request, entry.run, chosen, self._log_cache))
+
+    def metrics(self, request: Request, flow: str, run: str) -> str:
+        entry = self._entry(flow, run)
+        tasks = tasks_with_metrics(entry.records)
+        name = request.text("task") or max(tasks, key=tasks.__getitem__, default="")  # the first that has logged some
+        if name and name not in tasks:
+            raise NotFound(f"Run {entry.records} has no task '{name}' with metrics.")
+        try:
+            ranks = parse_ranks(request.text("ranks").strip() or None)
+        except ValueError as error:
+            raise BadRequest(f"'ranks' {error}") from None
+        task = TaskMetrics(entry.records, name)
+        is_by_time = bool(request.choice("by", ["time"]))
+        charts = TaskCharts(task.curves() if name else {}, ranks, is_by_time, bool(request.choice("scale", ["log"])))
+        facts, notices = training.stored_facts(entry.records, task) if name else ([], [])
+        about = {"task": name, "tasks": tasks, "facts": facts, "notices": notices}
+        paging = {"skip": request.number("skip") or 0, "page": _LANES}
+        return self._draw_run("metrics", request, entry, charts=charts, **about, **paging)
 
     def draw(self, template: str, **values: Any) -> str:
         return self._templates.get_template(f"{template}.html").render(values, store=self._store.url, now=time.time())

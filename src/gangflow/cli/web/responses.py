@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl, quote, urlencode
 import jinja2
 
 from gangflow.cli.terminal import goodput, report, text
+from gangflow.cli.web import charts
 from gangflow.cli.web.progress import shown_state
 from gangflow.core.values import size_text
 from gangflow.exception import GangflowError
@@ -73,7 +74,7 @@ def templates() -> jinja2.Environment:
     environment.filters |= {"seconds": text.duration, "size": size_text}
     environment.filters |= {"tick": _tick, "clock": _clock, "commas": "{:,}".format}
     environment.filters |= {"share": goodput.share, "costs": goodput.costs}
-    environment.globals |= {"link": link, "shown_state": shown_state, "PARTS": PARTS}
+    environment.globals |= {"link": link, "shown_state": shown_state, "PARTS": PARTS, "CHART_SIZE": charts.SIZE}
     return environment
 
 

@@ -38,13 +38,14 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-_STATIC = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_STATIC = {"style.css": "text/css", "charts.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _NOT_YOURS = "These pages are only for the user who started gangflow ui. Open the address with its token.\n"
 _RUN = "/runs/([^/]+)/([^/]+)"
 _ROUTES: dict[str, Callable[..., str]] = {
     "/": Pages.runs,
     _RUN: Pages.run,
     f"{_RUN}/logs": Pages.logs,
+    f"{_RUN}/metrics": Pages.metrics,
     f"{_RUN}/steps/([^/]+)": Pages.step,
     f"{_RUN}/tasks/([^/]+)": Pages.task,
     f"{_RUN}/tasks/([^/]+)/cards/([^/]+)": Pages.card,

@@ -43,6 +43,7 @@ from gangflow.gang.agent.usage import Meter
 from gangflow.gang.connection import Connection, LeaderConnection, TaskConnection
 from gangflow.gang.debugger.stops import Stops
 from gangflow.gang.forkserver.client import Exit, ForkServer
+from gangflow.gang.metrics.rank import RankMetrics, Source
 from gangflow.store import relay
 from gangflow.store.location import RELAY, is_bucket
 
@@ -83,6 +84,10 @@ class TaskProcess:
         self._progress = ProgressReporter(leader, self._output, changes)
         self.stops = Stops(leader, self._output, task_spec["size"] > 1, self._fail)
         self._meter = Meter()
+        pids = services.fork_servers.task_pids
+        neighbours = services.neighbours(task_spec)
+        source = Source(config, task_spec, self.rank, neighbours, leader, self._output.redactor, self._meter, pids)
+        self._metrics = RankMetrics(source)
         self._reentries = Reentries(self._control_socket)
         self._process: RankProcess | None = None  # until no process is left
         self._connection: TaskConnection | None = None
@@ -112,6 +117,7 @@ class TaskProcess:
             self._fail({"kind": "agent_lost", "message": f"its agent could not go on: {error}"})
         finally:
             observing.cancel()
+            self._metrics.close()
             self._services.standby.call_off()
             if not self._cause:
                 self._services.standby.discard()
@@ -121,8 +127,10 @@ class TaskProcess:
     def go(self, message: protocol.Go) -> None:
         """Let the task pass the barrier."""
         self.environment |= message["environment"]
-        if self._connection and not self._is_stopping:
-            self._connection.send(message)
+        if self._process and self._connection and not self._is_stopping:
+            for_metrics = self._metrics.begin(self.cwd, self.environment, self._process.pid)
+            self.environment |= for_metrics
+            self._connection.send({**message, "environment": message["environment"] | for_metrics})
             self._has_begun = True
             self._meter.begin()
             if self._may_restart_here:
@@ -212,8 +220,9 @@ class TaskProcess:
             self._meter.end()
             self._output.end()
             await following
-            shutil.rmtree(f"{self._config.folder}/{SCRATCH}", ignore_errors=True)
             self._fail_if_unexplained(ended)
+            await self._metrics.finish()
+            shutil.rmtree(f"{self._config.folder}/{SCRATCH}", ignore_errors=True)
             await storing
         finally:
             storing.cancel()

@@ -69,6 +69,14 @@ class MemoryGauge:
         return 0
 
 
+class Sample(NamedTuple):
+    """What a rank's processes had taken at one moment."""
+
+    time: float  # by the monotonic clock
+    cpu: float  # seconds so far
+    memory: int  # bytes, at that moment
+
+
 class Meter:
     """Measures how long one rank's code ran, and the most memory and CPU that its processes took.
 
@@ -82,6 +90,7 @@ class Meter:
         self._memory = 0
         self._cores = 0.0
         self._cpu_at_barrier = 0.0
+        self.latest: Sample | None = None
 
     def begin(self) -> None:
         self._began = time.monotonic()
@@ -109,6 +118,7 @@ class Meter:
         cpu = 0.0
         sampled = 0.0
         memory_due = 0.0
+        together = 0
         while True:
             tree = pids()
             now = time.monotonic()
@@ -121,9 +131,12 @@ class Meter:
             if len(tree) > 1 and now >= memory_due:
                 # Pss counts once what forks share. The kernel walks every page for it, so it gets 1% of a core.
                 spent = time.process_time()
-                together = await asyncio.to_thread(sum, (_bytes(pid, "smaps_rollup", b"Pss:") for pid in tree))
+                together = await asyncio.to_thread(_proportional_bytes, tree)
                 self._memory = max(self._memory, together)
                 memory_due = now + 100 * (time.process_time() - spent)
+            if len(tree) == 1:
+                together = _bytes(min(tree), "status", b"VmRSS:")
+            self.latest = Sample(now, total, together)
             await asyncio.sleep(_SAMPLE_SECONDS * max(1, neighbours / _SAMPLED_RANKS))
 
     def _note_cores(self, cores: float) -> None:
@@ -139,6 +152,10 @@ def _cpu_seconds(pid: int) -> float:
     with ignoring(OSError), open(f"/proc/{pid}/stat", "rb") as file:
         return sum(map(int, file.read().rpartition(b")")[2].split()[11:15])) / os.sysconf("SC_CLK_TCK")
     return 0
+
+
+def _proportional_bytes(pids: set[int]) -> int:
+    return sum(_bytes(pid, "smaps_rollup", b"Pss:") for pid in pids)
 
 
 def _bytes(pid: int, name: str, field: bytes) -> int:

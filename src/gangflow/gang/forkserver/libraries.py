@@ -38,7 +38,7 @@ _RANK_VARIABLES = {
     *("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NUM_NODES"),
     *("NUM_PROCESSES", "PROCESS_ID", "TF_CONFIG", "TORCH_NCCL_ASYNC_ERROR_HANDLING"),
 }
-_RANK_PREFIXES = ("MF_", "MASTER_", "PET_", "TORCHELASTIC_", "ROLE_", "GROUP_", "DMLC_", "COORDINATOR_")
+_RANK_PREFIXES = ("MF_", "MASTER_", "PET_", "TORCHELASTIC_", "ROLE_", "GROUP_", "DMLC_", "COORDINATOR_", "KUBEFLOW_")
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg")
 _FORK_SAFE_THREADS = {b"jemalloc_bg_thd"}
 _PF_EXITING = 4  # a thread that has been joined is listed for a moment longer

@@ -32,9 +32,11 @@ from gangflow.gang.connection import BEAT_SECONDS
 from gangflow.gang.leader.channel import Channel
 from gangflow.gang.leader.debugging import Debugging
 from gangflow.gang.leader.membership import Membership, Slot
+from gangflow.gang.leader.metrics import AttemptMetrics
 from gangflow.gang.leader.ranks import RankRun, Ranks, RankState
 from gangflow.gang.leader.timing import Timer
 from gangflow.gang.leader.verdict import Findings, usage_of, verdict_of
+from gangflow.store.runs import RunRecords
 
 if TYPE_CHECKING:
     from gangflow.gang.leader.cuts import Cutter
@@ -58,6 +60,7 @@ class Attempt:
         changes: Changes,
         cutter: "Cutter | None",
         timer: Timer,
+        records: RunRecords,
     ) -> None:
         self._task_spec = task_spec
         self._number = number
@@ -66,6 +69,7 @@ class Attempt:
         self._changes = changes
         self._cutter = cutter
         self._timer = timer
+        self._metrics = AttemptMetrics(records, task_spec["task"], number, channel)
         self._ranks = Ranks(task_spec, slots)
         self.debugging = Debugging(task_spec, number, self._ranks, channel, changes)
         self._findings = Findings()
@@ -81,7 +85,8 @@ class Attempt:
         return self._cutter is not None
 
     def rank_views(self) -> list[Rank]:
-        return [rank.view(self._is_stopping) for rank in self._ranks]
+        first, *others = (rank.view(self._is_stopping) for rank in self._ranks)
+        return [first._replace(progress=self._metrics.progress()), *others]
 
     async def run(self, claim: Awaitable[bool], is_last_try: bool, waiting_since: float) -> Verdict | None:
         """Return the verdict, or None if `claim` finds that another leader has written the start record."""
@@ -94,6 +99,7 @@ class Attempt:
             await (first_of(self._run_ranks(), self._timer.keep_storing()) if is_ours else self._run_ranks())
         if not is_ours:
             return None
+        await self._metrics.finish()
         await self._explain_lost_agents()
         verdict = verdict_of(self._task_spec, self._number, self._ranks, self._findings)
         verdict["usage"] = usage_of(self._ranks, waiting_since, self._began, self._released or now(), now())
@@ -143,6 +149,8 @@ class Attempt:
                 self._on_checkpoint(rank, report)
             case "in_debugger":
                 self.debugging.on_report(rank, report["stops"])
+            case "metrics":
+                self._metrics.hear(rank.number, report)
             case "failed":
                 self._ranks.fail(rank, report["cause"])
             case "done":

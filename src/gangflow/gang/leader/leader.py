@@ -170,7 +170,17 @@ class Leader:
                 if self._attempt:
                     self._attempt.on_heartbeat(slot, report["status"])
                 slot.status = report["status"]
-            case "ready" | "saving" | "lingering" | "activity" | "checkpointed" | "in_debugger" | "failed" | "done":
+            case (
+                "ready"
+                | "saving"
+                | "lingering"
+                | "activity"
+                | "metrics"
+                | "checkpointed"
+                | "in_debugger"
+                | "failed"
+                | "done"
+            ):
                 if self._attempt:
                     self._attempt.on_rank_report(slot, report)
                 if report["op"] == "checkpointed":
@@ -358,7 +368,7 @@ class Leader:
         timer = Timer(start, records.timing(task, len(verdicts)))
         cutter = self._cutter(task_spec, records, verdicts, slots, timer)
         self._attempt = Attempt(
-            task_spec, len(verdicts), slots, self.membership, self._channel, self._changes, cutter, timer
+            task_spec, len(verdicts), slots, self.membership, self._channel, self._changes, cutter, timer, records
         )
         debug.log("attempt %d begins; its slots, by rank: %s", start["attempt"], start["slots"])
         claim = self._services.store.call(records.begin, task, start)

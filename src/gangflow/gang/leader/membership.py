@@ -25,7 +25,7 @@ from gangflow.gang.connection import MemberConnection, dial, heartbeat
 
 JOINING_SECONDS = 5.0  # within which an agent that is up has normally answered
 _STACK_SECONDS = 5.0
-_FREQUENT = ("heartbeat", "output", "call", "debug_line")  # nothing waits for these
+_FREQUENT = ("heartbeat", "output", "metrics", "call", "debug_line")  # nothing waits for these
 
 # What the membership does not handle by itself.
 MemberReport = (

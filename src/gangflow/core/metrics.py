@@ -1,0 +1,57 @@
+"""What all parts agree on about a run's metrics: the names of resources, and how far training has got."""
+
+from typing import TypedDict
+
+FILE_VARIABLE = "GANGFLOW_METRICS_FILE"
+TIME_KEY = "_time"  # in a line of that file: when it was written, in seconds since 1970
+
+CPU = "system/cpu"
+MEMORY = "system/memory"
+NETWORK_RECEIVED = "system/network_received"
+NETWORK_SENT = "system/network_sent"
+GPU_USE = "system/gpu_use"
+GPU_MEMORY = "system/gpu_memory"
+GPU_TEMPERATURE = "system/gpu_temperature"
+RESOURCE_UNITS = {
+    CPU: "cores",
+    MEMORY: "B",
+    GPU_USE: "%",
+    GPU_MEMORY: "B",
+    GPU_TEMPERATURE: "°C",
+    NETWORK_RECEIVED: "B/s",
+    NETWORK_SENT: "B/s",
+}
+
+
+class Progress(TypedDict):
+    """How far an attempt's training has got. None stands for unknown."""
+
+    step: int | None
+    total_steps: int | None
+    rate: float | None  # steps a second, over the last minute
+    seconds_left: float | None
+    loss_name: str | None
+    loss: float | None
+    time: float  # when the step last changed, by the leader's clock
+    interval: float  # seconds between its last two changes
+    idle_gpus: int
+
+
+class Latest(TypedDict):
+    """The record of an attempt's latest figures. It is replaced as they change."""
+
+    progress: Progress
+    values: dict[str, float]  # by name, the last of the lowest rank that logs it; resources are left out
+    notices: list[str]
+
+
+def is_loss(name: str) -> bool:
+    return "loss" in name.lower()
+
+
+def importance(name: str) -> tuple[bool, bool, int, str]:
+    """Return a key that sorts the training loss first, then the other losses, and then the rest by name."""
+    if not is_loss(name):
+        return True, True, 0, name
+    is_held_out = any(word in name.lower() for word in ("val", "test"))
+    return False, is_held_out, len(name), name

@@ -1,0 +1,115 @@
+"""Finds and follows the TensorBoard event files that one rank writes in one attempt.
+
+A file's name holds when, on which host and by which process it was made. So a rank leaves alone the files that were
+restored from an earlier attempt, and those of other ranks and other runs in the same folder.
+"""
+
+import heapq
+import math
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gangflow.core.debug import ignoring
+from gangflow.gang.metrics.batch import Batch, Writer
+from gangflow.gang.metrics.events import EventFile
+from gangflow.gang.metrics.rank import RankMetrics
+
+_PREFIX = "events.out.tfevents."
+_NOT_SEARCHED = ("__pycache__", "node_modules", "site-packages")
+_SPLITS = ("train", "training", "val", "valid", "validation", "eval", "evaluation", "test")
+_ENTRIES_OF_WORKING_FOLDER = 10_000  # it may hold a data set
+_SEARCH_SECONDS = 1.0  # between searches, or more if they would take over this share of a core:
+_SHARE_OF_A_CORE = 0.01
+
+
+class EventFiles:
+    """All event files of one rank's attempt."""
+
+    def __init__(self, rank: RankMetrics) -> None:
+        self._rank = rank
+        self._name = re.compile(rf"{re.escape(_PREFIX)}(\d+)\.{re.escape(socket.gethostname())}(?:\.(\d+)\.\d+)?")
+        self._pids = {rank.pid}  # all that it is known to have had
+        self._files: dict[tuple[int, int], tuple[EventFile, Writer, str]] = {}  # by inode, with the prefix of its tags
+        self._folders: set[str] = set()  # of those files
+        self._search_due = 0.0
+        self._has_searched_last = False
+
+    def read(self, batch: Batch, is_last: bool) -> bool:
+        """Add the next scalars to the batch, and return whether there may be more."""
+        if not self._has_searched_last and (is_last or time.monotonic() >= self._search_due):
+            spent = time.thread_time()
+            self._search()
+            cost = (time.thread_time() - spent) * self._rank.source.neighbours
+            self._search_due = time.monotonic() + max(_SEARCH_SECONDS, cost / _SHARE_OF_A_CORE)
+            self._has_searched_last = is_last
+        for file, writer, prefix in self._files.values():
+            was_corrupt = file.is_corrupt
+            for tag, step, moment, value in file.read():
+                batch.add(writer, prefix + tag, step, moment if 0 < moment < 2**32 else time.time(), value)
+            if file.is_corrupt and not was_corrupt:
+                batch.say(f"{batch.names.shown(file.path)} is damaged, so its later scalars are left out.")
+            if file.has_more:
+                return True  # first, since a later file may go on with the same tags
+        return False
+
+    def _search(self) -> None:
+        rank = self._rank
+        host = rank.source.config.host
+        found = {path: True for folder in rank.durable_folders for path in _event_files(folder, math.inf)}
+        for path in _event_files(rank.cwd, _ENTRIES_OF_WORKING_FOLDER):
+            found.setdefault(path, host.is_isolated)
+        if found:
+            self._pids |= rank.source.pids() | _pythons_of_script(rank.source.config.folder)
+        is_first_on_host = rank.source.rank % rank.source.neighbours == 0
+        for path in sorted(found, key=lambda path: (len(Path(path).parts), os.path.basename(path))):
+            match = self._name.match(os.path.basename(path))
+            if not match or int(match[1]) < int(rank.began):
+                continue
+            pid = int(match[2]) if match[2] else None  # tensorboardX and TensorFlow 1 name none
+            is_ours = pid in self._pids if pid else is_first_on_host and found[path]
+            if is_ours:
+                with ignoring(OSError):
+                    self._follow(path, pid)
+
+    def _follow(self, path: str, pid: int | None) -> None:
+        status = os.stat(path)
+        inode = (status.st_dev, status.st_ino)
+        if inode in self._files and os.path.basename(self._files[inode][0].path) == os.path.basename(path):
+            self._files[inode][0].path = path  # its folder may have been renamed
+            return
+        if any(os.path.basename(file.path) == os.path.basename(path) for file, _, _ in self._files.values()) and pid:
+            return  # a copy, as in a checkpoint
+        folder = os.path.dirname(path)
+        label = os.path.basename(folder)
+        # A run's own folder often has the time in its name, which would break each curve at a restart.
+        is_part_of_name = label.lower() in _SPLITS or os.path.dirname(folder) in self._folders
+        self._files[inode] = (EventFile(path), (label, (folder, pid)), f"{label}/" if is_part_of_name else "")
+        self._folders.add(folder)
+
+
+def _pythons_of_script(agent_folder: str) -> set[int]:
+    """Return every Python that a script's command has started. `task/sitecustomize.py` leaves a file for each."""
+    return {int(path.stem) for path in Path(agent_folder).glob("hook/*.pid")}
+
+
+def _event_files(root: str, most_entries: float) -> Iterator[str]:
+    """Yield the event files below a folder. The folders that have changed last are searched first."""
+    waiting = [(0.0, root)]
+    seen = 0
+    while waiting and seen < most_entries:
+        _, folder = heapq.heappop(waiting)
+        with ignoring(OSError), os.scandir(folder) as entries:
+            for count, entry in enumerate(entries):
+                seen += 1
+                if count > most_entries / 4:
+                    break
+                if entry.is_dir(follow_symlinks=False):
+                    if not entry.name.startswith(".") and entry.name not in _NOT_SEARCHED:
+                        with ignoring(OSError):
+                            heapq.heappush(waiting, (-entry.stat().st_mtime, entry.path))
+                elif entry.name.startswith(_PREFIX) and entry.is_file():
+                    yield entry.path
