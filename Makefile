@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 HEAVY = $(if $(filter 1,$(FRAMEWORKS)),frameworks)
 
-.PHONY: demo test lint benchmark benchmark-operator frameworks images operator-images pythons
+.PHONY: demo test lint benchmark benchmark-goodput benchmark-operator frameworks images operator-images pythons
 .NOTPARALLEL:
 
 demo: $(VENV)/has-demo
@@ -23,6 +23,10 @@ lint: $(VENV)/has-lint
 # FRAMEWORKS=1 and ARGS work as for `test`; try ARGS=--help.
 benchmark: $(VENV)/has-benchmark $(HEAVY)
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# It needs the test cluster, with the image of `make images`.
+benchmark-goodput: $(VENV)/has-test $(VENV)/has-frameworks
+	$(BIN)/python -m benchmarks.goodput $(ARGS)
 
 benchmark-operator: $(VENV)/has-test
 	$(BIN)/python benchmarks/operator_load.py $(ARGS)

@@ -21,13 +21,12 @@ BEFORE = trained("a", 1, 120, 0.1)  # up to 12 s, with its last checkpoint 2 s e
 
 
 def fault(kind="kill", lost=6, window=60, is_recovered=True):
-    steps = (window - lost) * 10
-    return {"kind": kind, "is_recovered": is_recovered, "seconds_to_next_step": 1, "seconds": window, "steps": steps}
+    figures = {"seconds_to_next_step": 1, "seconds_to_catch_up": lost, "seconds": window, "steps": (window - lost) * 10}
+    return {"kind": kind, "is_recovered": is_recovered, **figures}
 
 
 def run(system, faults=(), step=0.1, **fields):
-    record = {"system": system, "is_alone": True, "has_same_weights": True, "faults": list(faults)}
-    return record | {"undisturbed": {"seconds": step * 200, "steps": 200}} | fields
+    return {"system": system, "step_seconds": step, "has_same_weights": True, "faults": list(faults), **fields}
 
 
 def results(*runs):
@@ -48,8 +47,9 @@ def test_only_whole_lines_are_read_and_each_once(tmp_path):
 def test_lost_time_is_the_pause_and_the_work_that_is_redone():
     steps = BEFORE + trained("b", 101, 300, 15.1)
     measured = log.measure_fault(steps, 12.01, 30.01, bound=60)
-    assert measured == pytest.approx({"is_recovered": True, "seconds_to_next_step": 3.09, "seconds": 18, "steps": 130})
-    record = run("gangflow", [{"kind": "kill", **measured}], undisturbed=log.undisturbed(steps, 12.01))
+    expected = {"seconds_to_next_step": 3.09, "seconds_to_catch_up": 5.1, "seconds": 18, "steps": 130}
+    assert measured == pytest.approx({"is_recovered": True, **expected})
+    record = run("gangflow", [{"kind": "kill", **measured}], step=log.seconds_per_step(steps, 5, 12.01))
     found = figures.by_system(results(record))["gangflow"]
     assert found.lost["kill"] == pytest.approx([3 + 2])
     assert (found.step_seconds, found.goodput) == pytest.approx((0.1, 55 / 60))
@@ -96,8 +96,9 @@ def test_a_shortened_window_gives_the_goodput_of_the_real_minute():
     assert [found[name].goodput for name in figures.OURS] == pytest.approx([54 * 0.8 / 60] * 2)
 
 
-def test_runs_side_by_side_do_not_time_a_step():
-    assert figures.step_seconds([run("jobset"), run("jobset", step=0.5, is_alone=False)]) == pytest.approx(0.1)
+def test_a_slow_yardstick_does_not_hide_a_loss():
+    found = figures.by_system(results(run("gangflow", [fault(lost=6)], step=0.11), run("gangflow", step=None)))
+    assert found["gangflow"].lost["kill"] == pytest.approx([6 - 0.11])
 
 
 def test_targets_are_judged_against_the_best_peer_and_over_what_it_recovered_from():
@@ -127,7 +128,7 @@ def test_targets_are_judged_against_the_best_peer_and_over_what_it_recovered_fro
 
 
 def test_no_target_passes_on_some_of_the_faults():
-    measured = results(run("gangflow-spare", [fault(lost=1)], is_alone=False), run("jobset", [fault(lost=30)]))
+    measured = results(run("gangflow-spare", [fault(lost=1)], step=None), run("jobset", [fault(lost=30)]))
     assert [target.is_met for target in figures.targets(figures.by_system(measured), KINDS)] == [None] * 4
 
 

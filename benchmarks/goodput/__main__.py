@@ -81,7 +81,9 @@ def measure(options, results):
             stack.enter_context(rig.crds(space, "--kinds=JobSet"))
             operator = ["operator", "run", "--kinds=JobSet", "--namespace", space.name]
             space.project.command(TOOL, *operator).wait_for("Leading")
-        driver = Driver(Testbed(space), results, options.output, is_shortened=not options.real_minute)
+        testbed = Testbed(space)
+        stack.callback(testbed.prepare)  # so that whoever has the cluster next finds both nodes at work
+        driver = Driver(testbed, results, options.output, is_shortened=not options.real_minute)
         for systems, their_faults in turns(ours, peers, faults, is_shortened=not options.real_minute):
             driver.play(systems, their_faults)
 

@@ -15,7 +15,7 @@ from .runs import Run, wait
 from .schedule import NODE_KINDS, STEPS_PER_SAVE
 
 _START_SECONDS = 120
-_UNDISTURBED_SECONDS = 25  # in a system's first run, for its overhead
+_UNDISTURBED_SECONDS = 20  # that are timed, for a system's overhead
 _SAVE_SECONDS = 5
 _TRIES = 2  # of a turn in which the benchmark itself fails
 
@@ -67,7 +67,7 @@ class Driver:
         self._testbed.prepare()
         with contextlib.ExitStack() as stack:
             stack.callback(self._testbed.clear)
-            group = [Run(system, self._testbed, self._output, len(systems) == 1) for system in systems]
+            group = [Run(system, self._testbed, self._output) for system in systems]
             for run in group:
                 say(f"starting {run.name}")
                 stack.callback(run.stop)
@@ -79,20 +79,19 @@ class Driver:
     def _lead_in(self, group, fault):
         """Let new runs train undisturbed, up to the first fault's phase."""
         assert wait(lambda: all(run.steps for run in group), time.time() + _START_SECONDS), "the script did not start"
-        seconds = max(_SAVE_SECONDS, *(run.system.settling_seconds for run in group))
-        if len(group) == 1 and group[0].system.name not in self._timed:
-            seconds = _UNDISTURBED_SECONDS
-        time.sleep(seconds)
         if fault.kind in NODE_KINDS:
             for run in group:
                 run.check_places()
-        assert self._reach_phase(group[0], fault), "the script stopped with no fault"
-        for run in group:
-            run.record["undisturbed"] = log.undisturbed(run.steps, time.time())
-            self._results["runs"].append(run.record)
-            self._unchecked.append(run)
-            if run.record["is_alone"]:
-                self._timed.add(run.system.name)
+        time.sleep(max(_SAVE_SECONDS, *(run.system.settling_seconds for run in group)))
+        first = group[0]
+        if len(group) == 1 and first.system.name not in self._timed:
+            since = time.time()
+            time.sleep(_UNDISTURBED_SECONDS)
+            first.record["step_seconds"] = log.seconds_per_step(first.steps, since, time.time())
+            self._timed.add(first.system.name)
+        self._results["runs"] += [run.record for run in group]
+        self._unchecked += group
+        assert self._reach_phase(first, fault), "the script stopped with no fault"
 
     def _window(self, group, pending):
         """Do the first fault, and measure it. Return whether the runs are ready for the next, at its phase."""

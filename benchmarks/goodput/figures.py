@@ -33,10 +33,9 @@ class Target(NamedTuple):
 
 
 def step_seconds(runs):
-    """Return the mean time of a step before the first fault, in the runs that had the machine to themselves."""
-    stretches = [run["undisturbed"] for run in runs if run["is_alone"]]
-    steps = sum(each["steps"] for each in stretches)
-    return sum(each["seconds"] for each in stretches) / steps if steps else None
+    """Return the mean time of a step with no fault, from the runs in which that was timed."""
+    timed = [run["step_seconds"] for run in runs if run["step_seconds"]]
+    return statistics.mean(timed) if timed else None
 
 
 def by_system(results):
@@ -60,7 +59,8 @@ def _figures(runs, worth, bound):
         window = bound
         if fault["is_recovered"]:
             window = fault["seconds"]
-            seconds = window - fault["steps"] * worth
+            # Steps that happen to be quick later in the window do not make up for the fault.
+            seconds = max(window - fault["steps"] * worth, fault["seconds_to_catch_up"] - worth)
             next_step.setdefault(kind, []).append(fault["seconds_to_next_step"])
         lost.setdefault(kind, []).append(seconds)
         recovered.setdefault(kind, []).append(fault["is_recovered"])

@@ -3,7 +3,6 @@
 import json
 from typing import NamedTuple
 
-_WARM_UP_STEPS = 10  # DDP rebuilds its buckets in the first steps
 STALL_SECONDS = 10.0  # a script that has made no step for this long is not training
 
 
@@ -52,12 +51,10 @@ class Log:
         return self
 
 
-def undisturbed(steps, until):
-    """Return the seconds and the steps from the warm-up to that time."""
-    counted = [each for each in steps if each.time <= until][_WARM_UP_STEPS:]
-    if not counted:
-        return {"seconds": 0, "steps": 0}
-    return {"seconds": counted[-1].time - counted[0].time, "steps": counted[-1].step - counted[0].step}
+def seconds_per_step(steps, since, until):
+    """Return the mean time of the steps that were gained between those times."""
+    counted = [each for each in steps if since <= each.time <= until]
+    return (counted[-1].time - counted[0].time) / (counted[-1].step - counted[0].step)
 
 
 def restarted(steps, fault_time):
@@ -87,9 +84,12 @@ def measure_fault(steps, fault_time, until, bound):
     new = restarted(steps, fault_time)
     if is_training and not new:
         raise ValueError("the fault did not interrupt the script")
+    ahead = caught_up(steps, fault_time)
+    interrupted = steps[-len(new) - 1]
     return {
         "is_recovered": is_training and has_recovered(steps, fault_time, bound),
         "seconds_to_next_step": new[0].time - fault_time if new else None,
+        "seconds_to_catch_up": ahead[0].time - interrupted.time if ahead else None,
         "seconds": until - fault_time,
         "steps": steps[-1].step - before.step,
     }

@@ -24,7 +24,7 @@ _STOP_SECONDS = 8
 class Run:
     """Its folder is the pods' shared volume, and keeps what is needed to see why a fault cost what it did."""
 
-    def __init__(self, system, testbed, output, is_alone):
+    def __init__(self, system, testbed, output):
         self.system = system
         self.name = f"{system.name}-{os.urandom(2).hex()}"
         self.folder = output / self.name
@@ -32,8 +32,7 @@ class Run:
         self.record = {
             "system": system.name,
             "name": self.name,
-            "is_alone": is_alone,
-            "undisturbed": log.undisturbed([], 0),
+            "step_seconds": None,
             "faults": [],
             "has_same_weights": None,
         }

@@ -52,15 +52,13 @@ class Testbed:
             "env": [*variables, {"name": "OMP_NUM_THREADS", "value": "1"}],
             "volumeMounts": [{"name": "shared", "mountPath": SHARED}],
         }
-        by_node = {"topologyKey": "kubernetes.io/hostname"}
-        anchor = {**by_node, "labelSelector": {"matchLabels": {_anchor_label(run): "true"}}}
-        spread = {**by_node, "labelSelector": {"matchLabels": {RUN_LABEL: run}}}
+        anchors = {"matchLabels": {_anchor_label(run): "true"}}
+        anchor = {"topologyKey": "kubernetes.io/hostname", "labelSelector": anchors}
         domains = [f"{self.space.name}.svc.cluster.local", "svc.cluster.local", "cluster.local"]
         spec = {
             "containers": [main],
             "volumes": [{"name": "shared", "hostPath": {"path": str(folder)}}],
             "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [anchor]}},
-            "topologySpreadConstraints": [{**spread, "maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"}],
             "tolerations": [
                 {
                     "key": f"node.kubernetes.io/{key}",
