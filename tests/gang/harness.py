@@ -252,6 +252,7 @@ class Member(_Peer):
         self.node = f"node-{slot}"
         self.leads = slot == 0
         self.has_old_task = False
+        self._notes = None
         self.changed = None  # a file of its image that a task has changed
         self.stack = "waiting in torch/distributed"
         self.progress = 0
@@ -272,6 +273,20 @@ class Member(_Peer):
     @property
     def was_told_to_preload(self):
         return bool(self._all("preload"))
+
+    @property
+    def heard_notes(self):
+        return [(each["text"], each["is_barred"]) for each in self._all("late_notes")]
+
+    def heard(self, *ops):
+        """Its messages of those kinds, in order."""
+        return [each["op"] for each in self._received if each["op"] in ops]
+
+    def note_late_import(self, text, is_barred=False, task=TASK):
+        self._notes = {"op": "late_notes", "run": "1", "task": task, "text": text, "is_barred": is_barred}
+        if self.is_connected:
+            self._connection.send(self._notes)
+            self.world.settle()
 
     @property
     def debug_settings(self):
@@ -352,7 +367,7 @@ class Member(_Peer):
     async def _serve(self, connection):
         self._connection = connection
         past = {"last_task": self.last_task, "obstore_platform": None, "has_old_task": self.has_old_task}
-        past |= {"last_rank": self.last_rank, "late_notes": None}
+        past |= {"last_rank": self.last_rank, "late_notes": self._notes}
         host = {"node": self.node, "address": f"192.0.2.{self.slot + 1}", "rank_ports": []}
         self._send("hello", id=self.id, slot=self.slot, about={"host": host["node"]}, **host, **past)
         await self._listen(connection, None if self.leads else HEARTBEAT_TIMEOUT)

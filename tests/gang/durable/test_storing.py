@@ -63,6 +63,8 @@ class Gang:
         self.ledger = Ledger(self.records, "train", self.attempt, FOLDERS, None)
         state = history.choose(self.ledger.states, [])
         self.ledger.build_on(state)
+        for number, node in enumerate(self.nodes):
+            node.become(number, len(self.nodes))
         return [node.restore(self.attempt, state and state.name, 0)[0] for node in self.nodes]
 
     def pin(self):
@@ -138,6 +140,31 @@ def test_a_surviving_pod_fetches_only_what_it_lacks_even_if_another_has_renamed_
     assert gang.restart() == [2 * MIB, MIB]
     assert tree(gang.roots[0]) == tree(gang.roots[1]) == {"step/0": "0" * MIB, "step/1": "1" * 2 * MIB}
     assert gang.restart() == [0, 0]
+
+
+def test_a_spare_that_has_fetched_earlier_cuts_fetches_only_what_has_changed(gang):
+    spare = gang.new_node(2)
+    for step, names in enumerate(["ab", "bc", "d"]):
+        if step:
+            spare.fetch(gang.ledger.base.name)
+        (gang.roots[0] / "a").unlink(missing_ok=True)
+        for name in names:
+            (gang.roots[0] / name).write_text(f"{name}{step}" * MIB)
+        gang.cut()
+    gang.nodes.pop().leave()
+    gang.nodes.append(spare)
+    assert gang.restart() == [0, 2 * MIB]
+    assert tree(gang.folder / "pod-2/checkpoints") == {"b": "b1" * MIB, "c": "c1" * MIB, "d": "d2" * MIB}
+
+
+def test_a_gang_that_has_shrunk_with_its_leader_lost_still_misses_the_lost_nodes_part(gang):
+    (gang.roots[1] / "done").write_text("1")
+    time.sleep(0.05)
+    gang.nodes.pop(0).leave()
+    gang.nodes[0].note_stop()
+    ledger = Ledger(gang.records, "train", 1, FOLDERS, None)
+    assert not ledger.conclude_earlier([gang.nodes[0].finish(Ending(True, False))])
+    assert gang.restored() == {}
 
 
 def test_a_change_on_any_node_between_two_looks_refuses_the_cut(gang):

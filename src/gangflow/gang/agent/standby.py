@@ -161,6 +161,8 @@ class Standby:
             if notes["is_barred"]:
                 (self._folder / late_notes.BARRED).touch()
             late_notes.write(str(self._folder / late_notes.NOTES), notes["text"])
+        if notes["text"]:
+            debug.log("the notes of the late import have come")
         self._changes.notify()
 
     def was_stale(self) -> bool:

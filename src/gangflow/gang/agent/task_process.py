@@ -25,6 +25,7 @@ from gangflow.core import debug, secrets
 from gangflow.core.aio import Background, Changes, first_of
 from gangflow.core.causes import Cause
 from gangflow.core.events import Line, watching_seconds
+from gangflow.core.gang import sizes_of
 from gangflow.core.records import Result
 from gangflow.core.task_ids import rank_task_id
 from gangflow.exception import StoreError
@@ -194,10 +195,10 @@ class TaskProcess:
     @property
     def _may_restart_here(self) -> bool:
         """Whether this agent may see another attempt. In the last try it takes a disruption that spares this node."""
-        task = self._task_spec
-        has_peers = task["size"] > task["nproc"]
-        may_be_disrupted = task["policy"]["disruptions"] > 0 and (has_peers or bool(task["policy"]["stall_timeout"]))
-        return may_be_disrupted or not self._prepare["is_last_try"]
+        policy = self._task_spec["policy"]
+        sizes = sizes_of(self._task_spec)
+        may_be_disrupted = policy["disruptions"] > 0 and (sizes.total > 1 or bool(policy["stall_timeout"]))
+        return may_be_disrupted or sizes.least < sizes.most or not self._prepare["is_last_try"]
 
     @property
     def _control_socket(self) -> str:

@@ -30,6 +30,11 @@ class Place(NamedTuple):
     def first(self) -> Slot:
         return self.slots[0]
 
+    @property
+    def is_new(self) -> bool:
+        """Whether it knew no task when it joined. Any other has waited under an earlier leader too."""
+        return not self.first.hello["last_task"]
+
     def number_in(self, attempt: str) -> int | None:
         """Return which of that attempt's nodes it was, counted from 0, or None if it had no rank."""
         for slot in self.slots:
@@ -95,7 +100,7 @@ class Placement:
                 kept[number] = place
             else:
                 others.append(place)
-        others.sort(key=lambda place: (place.first is not self._membership.own, place.first.joined))
+        others.sort(key=lambda place: (place.first is not self._membership.own, place.is_new, place.first.joined))
         added = iter(sorted(others[: count - len(kept)], key=lambda place: place.first.index))
         return [kept.get(number) or next(added) for number in range(count)]
 
