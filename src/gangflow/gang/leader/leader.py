@@ -320,6 +320,8 @@ class Leader:
         verdicts = await self._services.store.call(records.abandon_open_attempt, task_spec, lost)
         announced = len(verdicts)
         if self._config.host.is_isolated and wait_before_next(verdicts, policy) is not None:
+            if verdicts:
+                self._preloader.on_restart()  # so that this pod loads while it waits for the others
             await first_of(self._clean_pods(task_spec), self._changes.until(self._is_interrupted))
         while True:
             wait = wait_before_next(verdicts, policy)
