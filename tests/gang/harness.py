@@ -57,7 +57,7 @@ def blamed(verdict):
     return verdict["cause"]["kind"], verdict["cause"].get("rank")
 
 
-def task_spec(size=3, task=TASK, servers=0, is_relayed=False, spares=0, least=None, **policy):
+def task_spec(size=3, task=TASK, servers=0, is_relayed=False, spares=0, least=None, check=None, **policy):
     """The last `servers` ranks never end by themselves. With `least` it is elastic."""
     roles = {"worker": size - servers, "ps": servers} if servers else {"worker": size}
     name = "tensorflow" if servers else "torch"
@@ -77,6 +77,7 @@ def task_spec(size=3, task=TASK, servers=0, is_relayed=False, spares=0, least=No
         "kubernetes_secrets": [],
         "node_environments": [],
         "work": {},
+        **({"node_check": check} if check else {}),
         **({"spares": spares} if spares else {}),
         **({"elastic": [least, size]} if least else {}),
     }
@@ -109,6 +110,9 @@ class MemoryStore:
         if self.is_broken:
             raise StoreError("the store is down")
         self._values[key] = data
+
+    def delete(self, key):
+        self._values.pop(key, None)
 
     def keys(self, folder):
         return [key.removeprefix(f"{folder}/") for key in self._values if key.startswith(f"{folder}/")]
@@ -251,6 +255,7 @@ class Member(_Peer):
         self.last_rank = None
         self.node = f"node-{slot}"
         self.leads = slot == 0
+        self.check_code = 0
         self.has_old_task = False
         self._notes = None
         self.changed = None  # a file of its image that a task has changed
@@ -369,7 +374,14 @@ class Member(_Peer):
         past = {"last_task": self.last_task, "obstore_platform": None, "has_old_task": self.has_old_task}
         past |= {"last_rank": self.last_rank, "late_notes": self._notes}
         host = {"node": self.node, "address": f"192.0.2.{self.slot + 1}", "rank_ports": []}
-        self._send("hello", id=self.id, slot=self.slot, about={"host": host["node"]}, **host, **past)
+        self._send(
+            "hello",
+            id=self.id,
+            slot=self.slot,
+            about={"host": self.node, "kubernetes-pod-name": self.id},
+            **host,
+            **past,
+        )
         await self._listen(connection, None if self.leads else HEARTBEAT_TIMEOUT)
         self.on_leader_lost()
 
@@ -383,6 +395,8 @@ class Member(_Peer):
         match message["op"]:
             case "clean_pod":
                 self._send("pod_cleaned", changed=self.changed)
+            case "check_node":
+                self._send("node_checked", code=self.check_code, output="its output")
             case "get_stack" if self.stack is not None:
                 self._send("stack", rank=self.rank, text=self.stack)
             case "prepare":
@@ -435,7 +449,7 @@ class RealLeader:
 
     @property
     def is_complete(self):
-        return Placement(task_spec(self._size), self._leader.membership, None).has_enough()
+        return Placement(task_spec(self._size), self._leader.membership, None, lambda slot: True).has_enough()
 
     def admit(self, connection):
         self.world.start(self.process, self._admit(connection))
@@ -516,6 +530,10 @@ class Launcher(_Peer, _Events):
         return [each["agent"] for each in self._requests() if each["call"] == "replace"]
 
     @property
+    def asked_to_leave(self):
+        return [(each["agent"], each["is_bad"]) for each in self._requests() if each["call"] == "leave"]
+
+    @property
     def asked_to_retire(self):
         return [each["changed"] for each in self._requests() if each["call"] == "retire"]
 
@@ -575,13 +593,15 @@ class Watcher(_Peer):
 class ScriptedGang:
     """A real leader that has its task, with a scripted launcher and members."""
 
-    def __init__(self, world, size=3, present=None, in_pod=True, **options):
+    def __init__(self, world, size=3, present=None, in_pod=True, nodes=(), **options):
         self.world = world
         self.spec = task_spec(size, **options)
         slots = slot_count(self.spec)
         self.leader = RealLeader(world, slots, in_pod, sizes_of(self.spec).is_flexible)
         self.launcher = Launcher(world).connect(self.leader)
         self.members = [Member(world, slot) for slot in range(slots)]
+        for member, node in zip(self.members, nodes, strict=False):
+            member.node = node
         for member in self.members[:present]:
             member.join(self.leader)
         self.launcher.assign(self.spec)
@@ -610,8 +630,10 @@ class ScriptedGang:
             if member.is_connected and member.orders[-1] == "stop":
                 member.stopped()
 
-    def replace(self, slot):
-        self.members[slot] = Member(self.world, slot).join(self.leader)
+    def replace(self, slot, node=None):
+        self.members[slot] = Member(self.world, slot)
+        self.members[slot].node = node or self.members[slot].node
+        self.members[slot].join(self.leader)
 
 
 class ScriptedLeader(_Peer):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from gangflow.cli.shared import (
     debug_option,
     examples,
     json_option,
+    local_time,
     print_json,
     ranks_option,
     store_options,
@@ -31,7 +31,7 @@ from gangflow.exception import GangflowError, nearest
 from gangflow.gang.backends import control
 from gangflow.kube.login.prompts import can_read_terminal
 from gangflow.runner import api, goodput
-from gangflow.store import lookup, runs
+from gangflow.store import left_nodes, lookup, runs
 from gangflow.store.base import Store, is_name
 from gangflow.store.location import locate, open_checked
 from gangflow.store.runs import RunRecords, flow_names, run_ids
@@ -46,6 +46,7 @@ _LATER = {
     "driver-role": "gangflow.cli.deploy:driver_role",
     "gc": "gangflow.cli.gc:gc",
     "ls": "gangflow.cli.files:ls",
+    "nodes": "gangflow.cli.nodes:nodes",
     "ui": "gangflow.cli.ui:ui",
 }
 _task = click.option("--task", help="A task, or a step, if the run has several.")
@@ -116,11 +117,7 @@ def _row(status: api.Status) -> dict[str, Any]:
 
 
 def _cells(run: str, state: str, user: str, tasks: list[str], waits_for: str = "", **row: float) -> list[str]:
-    return [run, state, user, _local_time(row["time"]), _some_of(tasks) or waits_for]
-
-
-def _local_time(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+    return [run, state, user, local_time(row["time"]), _some_of(tasks) or waits_for]
 
 
 def _some_of(tasks: list[str]) -> str:
@@ -137,16 +134,20 @@ def why(run: str | None, as_json: bool, **where: Any) -> None:
     records = _any_run(run, where) if run else _newest_own(_store(**where))
     state, reason = api.state_and_reason(records)
     end = records.end()
+    left = left_nodes.of_run(records)
     if as_json:
-        shares = goodput.as_json(goodput.by_step(records))
-        print_json({"run": str(records), "state": state.value, **((end and end["report"]) or {}), "goodput": shares})
-    elif end:
+        more = {"goodput": goodput.as_json(goodput.by_step(records)), "left_nodes": left}
+        print_json({"run": str(records), "state": state.value, **((end and end["report"]) or {}), **more})
+        return
+    if end:
         click.echo(report.ending(records.run(), end))
     elif state is api.State.LOST:
         click.echo(lost(records))
     else:
         how = f"is waiting: {reason}" if state is api.State.WAITING else "is still running."
         click.echo("\n".join([f"Run {records} {how}", *api.owner_waits(records)]))
+    for each in left:
+        click.echo(f"Task {each['task']} has left the node {each['node']}: {each['why']}.")
 
 
 def _newest_own(store: Store) -> RunRecords:
@@ -259,7 +260,7 @@ def stop_run(records: RunRecords, settings: Settings) -> None:
     if not result.was_stopped:
         click.echo(f"Run {records} had already ended ({result.state}). Nothing of it is running.")
         return
-    text = f"Stopped run {records}, which {about['user']} started at {_local_time(about['time'])}."
+    text = f"Stopped run {records}, which {about['user']} started at {local_time(about['time'])}."
     if result.tasks and about["kind"] == "flow":
         text += f" It was running {_some_of(result.tasks)}."
     click.echo(text)

@@ -74,6 +74,7 @@ class _RunCommand(click.Command):
 @click.option("-m", "--module", "is_module", is_flag=True, help="Run a module, as `python -m` does.")
 @click.option("--nodes", "--nnodes", metavar="N|MIN:MAX", help="The workers; 1 by default. A range is elastic.")
 @click.option("--spares", type=int, default=0, metavar="N", help="Nodes that wait, ready to take a lost one's place.")
+@click.option("--node-check", metavar="CMD", help="Must succeed on each node before it is used.")
 @click.option("--nproc-per-node", "--nproc_per_node", default="1", metavar="N|gpu|cpu|auto", help="Ranks on each node.")
 @click.option("--framework", default="torch", help=_FRAMEWORK)
 @click.option("--role", "roles", multiple=True, metavar="NAME=NODES[:KEY=VALUE,...]", help="As in ps=2:cpu=8.")

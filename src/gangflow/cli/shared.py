@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -174,6 +175,10 @@ def examples(*lines: str) -> str:
 
 def print_json(data: object) -> None:
     click.echo(json.dumps(data, indent=2))
+
+
+def local_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -8,6 +8,7 @@ Kind = Literal[
     "timeout", "data_loader", "agent_lost", "peer_lost", "stopped", "store", "packages", "debugger",
     "stalled", "pod_deleted", "preempted", "drained", "suspended", "node_lost", "stale_import", "resized",
     "image_pull", "no_python", "missing_reference", "refused", "start_timeout", "gang_deleted",
+    "hardware", "node_check",
 ]  # fmt: skip
 
 
@@ -57,6 +58,8 @@ ADVICE: dict[Kind, str] = {
     "suspended": "Ask for a share of the queue that is not taken back, or raise @retry(disruptions=...).",
     "node_lost": "Check the node and the network, or allow more restarts with @retry(disruptions=...).",
     "stale_import": "Resume the run.",
+    "hardware": "Check the node's GPUs with `nvidia-smi -q` and `dmesg`, or have it drained. Then resume.",
+    "node_check": "Mend the check or the node, then resume. The check runs in a shell, with the task's code.",
     "resized": "Resume the run.",
     "image_pull": "Check the image's name and tag, and image_pull_secrets for a private registry.",
     "no_python": "Use an image with Python 3.10 or later, or name its interpreter with executable=. If the image's "

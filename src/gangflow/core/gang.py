@@ -126,6 +126,7 @@ class _TaskSpec(TypedDict):
 class TaskSpec(_TaskSpec, total=False):
     """One task, as it is sent to a gang's leader. Only a gang of one role can have spares or an elastic size."""
 
+    node_check: str  # a shell line that must succeed in a pod before it gets a rank
     spares: int  # nodes that wait with no rank
     elastic: list[int]  # the fewest and the most nodes; `size` is that of the most, but in an attempt's own copy
 

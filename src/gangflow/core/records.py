@@ -106,11 +106,19 @@ class Restored(TypedDict):
     has_saved: bool  # it made a newer one
 
 
+class Placed(TypedDict):
+    """Where an attempt's pods ran, and which of them failed by themselves."""
+
+    nodes: list[str]  # of each pod, in the order of ranks
+    failed: list[int]  # indexes of that list, with the culprit's first; empty if no node could be the cause
+
+
 class Verdict(_Verdict, total=False):
     """The one outcome of an attempt. With no cause it is committed; with one it is abandoned."""
 
     usage: Usage  # only a leader that saw the attempt to its end knows it
     restored: Restored
+    placement: Placed  # only in pods, and not for a first attempt that succeeds
     timing: Timing
 
 
@@ -336,6 +344,16 @@ class HandedOn(TypedDict):
     """Which run has taken this one's warm pods."""
 
     to: str  # as FLOW/ID
+
+
+class LeftNode(TypedDict):
+    """A node that a task has left as bad."""
+
+    node: str
+    run: str  # as FLOW/ID
+    task: str
+    time: float
+    why: str
 
 
 class ManifestRoot(TypedDict):

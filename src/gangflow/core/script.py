@@ -42,3 +42,5 @@ class Script(NamedTuple):
     """Files, folders and patterns that do not go to the pods."""
     spares: int = 0
     """Nodes that are kept ready to take a lost one's place."""
+    node_check: str | None = None
+    """A shell line that must succeed on each node before it is used."""

@@ -27,7 +27,7 @@ DEFAULTS = {
     "STALL_TIMEOUT": "",
     "PDB": "false",
     "DEBUGGER_WAIT": "10m",
-    "HEARTBEAT_TIMEOUT": "15s",
+    "HEARTBEAT_TIMEOUT": "10s",
     "RELAY_TIMEOUT": "1h",
     "DEFAULT_DATASTORE": "local",
     "DATASTORE_SYSROOT_LOCAL": "",

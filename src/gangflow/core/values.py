@@ -143,6 +143,12 @@ def mapping(value: object) -> dict[str, Any]:
     return dict(parsed)
 
 
+def shell_line(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError("it must be a command, as one text, such as 'nvidia-smi'.")
+    return value
+
+
 def size_range(value: object) -> tuple[int, int]:
     """Parse a size of 1 or more, or `MIN:MAX`."""
     if not isinstance(value, str) or ":" not in value:

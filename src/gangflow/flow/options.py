@@ -72,6 +72,7 @@ _ON_STEPS: dict[str, Parsers | None] = {
         "nproc_per_node": values.at_least_one,
         "master_port": _port,
         "spares": values.count,
+        "node_check": values.shell_line,
     },
     "retry": {"times": values.count, "minutes_between_retries": values.number, "disruptions": values.count},
     "catch": {"var": _attribute, "print_exception": values.boolean},

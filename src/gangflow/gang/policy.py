@@ -9,6 +9,7 @@ The budgets follow from the task's verdicts alone, so all who read those agree:
 - A checkpoint is *new* if no earlier attempt has ended on the same content.
 - A stall is *futile* if it is the third in a row at one place, with no new checkpoint between them. It uses a retry.
 - A stale import is our own doing, and uses nothing. No agent has more than one in a task.
+- Nor do the attempts that `gang/bad_nodes.py` puts down to a node. Its test of a suspect may go beyond the retries.
 - Nor does an elastic gang's growth, which needs a checkpoint each time.
 """
 
@@ -20,6 +21,7 @@ from typing import NamedTuple
 from gangflow.core.causes import Cause, Kind, describe_memory, forbids_retry
 from gangflow.core.gang import FailurePolicy
 from gangflow.core.records import NO_ATTEMPT, Verdict
+from gangflow.gang import bad_nodes
 from gangflow.gang.protocol import MemberStatus
 
 # These are no fault of the user's code, so they have a budget apart from @retry.
@@ -41,7 +43,8 @@ class _Spent(NamedTuple):
     """What a task's attempts have used of its budgets."""
 
     retries: int
-    disruptions: int  # since the last new checkpoint
+    failures: int  # the retries since the last new checkpoint
+    disruptions: int  # since then too
     is_last_disrupted: bool
     stalls: int  # at the end, in a row and at one place, with no new checkpoint between them
 
@@ -53,14 +56,17 @@ def wait_before_next(verdicts: Sequence[Verdict], policy: FailurePolicy) -> floa
     if any(verdict["cause"] and forbids_retry(verdict["cause"]) for verdict in verdicts[policy["since"] :]):
         return None
     spent = _spent(verdicts, policy)
-    failures = spent.retries
-    if failures > policy["retries"] or spent.disruptions > policy["disruptions"]:
+    failures = spent.failures
+    move = judge_nodes(verdicts).move
+    if spent.disruptions > policy["disruptions"]:
+        return None
+    if spent.retries > policy["retries"] and not (move and move.is_free):
         return None
     if not failures or spent.is_last_disrupted:
         return 0.0
     if policy["wait"] is not None:
         return policy["wait"]
-    if failures == 1:
+    if failures == 1 or move:
         return 0.0
     doublings = min(failures - 2, 16)  # more would overflow in the end
     return min(2.0**doublings, LONGEST_BACKOFF)
@@ -77,6 +83,10 @@ def may_be_caught(verdict: Verdict) -> bool:
 def is_last_try(verdicts: Sequence[Verdict], policy: FailurePolicy) -> bool:
     """Return whether an exception in the next attempt would end the task."""
     return _spent(verdicts, policy).retries >= policy["retries"]
+
+
+def judge_nodes(verdicts: Sequence[Verdict]) -> bad_nodes.Judgement:
+    return bad_nodes.judge(verdicts, new_checkpoints(verdicts))
 
 
 def explain_futility(verdict: Verdict, earlier: Sequence[Verdict], policy: FailurePolicy) -> Verdict:
@@ -102,7 +112,9 @@ def new_checkpoints(verdicts: Sequence[Verdict]) -> list[bool]:
 
 
 def _spent(verdicts: Sequence[Verdict], policy: FailurePolicy) -> _Spent:
+    excused = judge_nodes(verdicts).excused
     retries = 0
+    failures = 0
     disruptions = 0
     is_disrupted = False
     stalls = 0
@@ -113,7 +125,12 @@ def _spent(verdicts: Sequence[Verdict], policy: FailurePolicy) -> _Spent:
             continue
         place = _place(cause.get("stacks", {})) if cause["kind"] == "stalled" else None
         if has_saved:
+            failures = 0
             disruptions = 0
+        if verdict["attempt"] in excused:
+            is_disrupted = True
+            stalls = 0
+            continue
         if has_saved or place != last_place:
             stalls = 0
         if place:
@@ -122,9 +139,10 @@ def _spent(verdicts: Sequence[Verdict], policy: FailurePolicy) -> _Spent:
         is_disrupted = cause["kind"] in DISRUPTIONS and stalls < _FUTILE_STALLS
         if not is_disrupted:
             retries += 1
+            failures += 1
         elif cause["kind"] not in _OUR_OWN:
             disruptions += 1
-    return _Spent(retries, disruptions, is_disrupted, stalls)
+    return _Spent(retries, failures, disruptions, is_disrupted, stalls)
 
 
 def _place(stacks: Mapping[str, str]) -> set[tuple[tuple[str, ...], ...]]:
@@ -140,6 +158,9 @@ def _place(stacks: Mapping[str, str]) -> set[tuple[tuple[str, ...], ...]]:
 
 # In order: an NCCL timeout also mentions its peers.
 _PATTERNS: dict[Kind, str] = {
+    # NVIDIA's Xids 13, 31, 43 and 45 follow a program's own errors.
+    "hardware": r"(?i:(uncorrectable|double.bit) (ECC|NVLink)|(ECC|NVLink)_?Uncorrectable|fallen off the bus)"
+    r"|GPU is lost|GPU requires reset|\bXid( \(PCI:[^)]*\))?:? (?!(13|31|43|45)\b)\d+|HW Exception by GPU",
     "cuda_out_of_memory": r"CUDA (error: )?out of memory|HIP out of memory|CUDA_ERROR_OUT_OF_MEMORY"
     r"|CUBLAS_STATUS_ALLOC_FAILED",
     "nccl_timeout": r"Watchdog caught collective operation timeout|ProcessGroupNCCL's watchdog got stuck",

@@ -174,6 +174,21 @@ class ReplaceRequest(TypedDict):
     agent: str
 
 
+class LeaveRequest(TypedDict):
+    """Replace an agent's pod with one on another node. Unless its node `is_bad`, that is only preferred."""
+
+    call: Literal["leave"]
+    agent: str
+    is_bad: bool
+
+
+class ReturnRequest(TypedDict):
+    """Let pods run again on a node that the gang has left."""
+
+    call: Literal["return"]
+    node: str
+
+
 class RetireRequest(TypedDict):
     """Replace the gang's reused pods, as an earlier task has changed a file of the image."""
 
@@ -191,7 +206,15 @@ TaskRequest = StoreRequest | SecretRequest | HideRequest
 BackendRequest = SecretRequest | ObstoreRequest
 BackendResponse = SecretValues | ObstoreBundle | ErrorReply
 Request = (
-    StoreRequest | BackendRequest | PackagesRequest | CodeRequest | AllowanceRequest | ReplaceRequest | RetireRequest
+    StoreRequest
+    | BackendRequest
+    | PackagesRequest
+    | CodeRequest
+    | AllowanceRequest
+    | ReplaceRequest
+    | LeaveRequest
+    | ReturnRequest
+    | RetireRequest
 )
 Response = StoreResponse | BackendResponse | PackagesReady | CodeChanges | Allowance | Hidden | Ok
 
@@ -575,6 +598,13 @@ class CleanPod(TypedDict):
     task: str
 
 
+class CheckNode(TypedDict):
+    """Run the task's `node_check`, unless this pod has. It is answered by `NodeChecked`."""
+
+    op: Literal["check_node"]
+    task_spec: TaskSpec
+
+
 class RankVariables(TypedDict):
     """The variables that tell a rank where the others are."""
 
@@ -654,6 +684,7 @@ LeaderToMember = (
     | LateNotes
     | FetchCheckpoint
     | CleanPod
+    | CheckNode
     | Prepare
     | Go
     | Alarm
@@ -715,6 +746,17 @@ class PodCleaned(TypedDict):
 
     op: Literal["pod_cleaned"]
     changed: str | None
+
+
+NO_COMMAND = 127  # a shell's exit code
+
+
+class NodeChecked(TypedDict):
+    """How the check has ended."""
+
+    op: Literal["node_checked"]
+    code: int | None  # None if it took too long
+    output: str  # its last lines
 
 
 class Stack(TypedDict):
@@ -857,6 +899,7 @@ MemberToLeader = (
     | OldTaskEnded
     | Terminating
     | PodCleaned
+    | NodeChecked
     | Stack
     | PeerBundle
     | LateNotes

@@ -39,6 +39,12 @@ class GangCalls:
             case "replace":
                 await self._allocation.replace(request["agent"])
                 return {"reply": "ok"}
+            case "leave":
+                self._allocation.leave(request["agent"], request["is_bad"])
+                return {"reply": "ok"}
+            case "return":
+                self._allocation.return_to(request["node"])
+                return {"reply": "ok"}
             case "retire":
                 self._on_retire(request["changed"])
                 return {"reply": "ok"}

@@ -94,6 +94,8 @@ class Gangs(NamedTuple):
             "node_environments": [],
             "work": work,
         }
+        if "node_check" in parallel:
+            assignment["node_check"] = parallel["node_check"]
         if parallel.get("spares"):
             assignment["spares"] = parallel["spares"]
         about = {"flow_name": run["flow"], "run_id": run["id"], "step_name": task.node.name, "task_id": task.id}

@@ -163,6 +163,10 @@ class RunRecords:
         """When Slack was told of the run's end."""
         return self._record("notified")
 
+    @property
+    def left_nodes(self) -> RecordFolder[shapes.LeftNode]:
+        return self._folder("left-nodes")
+
     def bundle_key(self, digest: str) -> str:
         return self._record(f"bundle-{digest}").key
 

@@ -1,5 +1,6 @@
 """The part of every agent that runs a task as the leader says, and stops it when cut off from the leader."""
 
+import asyncio
 import contextlib
 import os
 import sys
@@ -36,6 +37,7 @@ class Member:
         self._preloaded: TaskSpec | None = None  # since its last attempt
         self._told_notes: protocol.LateNotes | None = None  # to this leader
         self._known_task: TaskSpec | None = None  # or of the one that it has got ready for since
+        self._checks: dict[tuple[str, str], asyncio.Task[protocol.NodeChecked]] = {}  # by run and task
         self._last_rank: tuple[str, int] | None = None
         self._disk: Disk | None = None
         self._prefetcher: Prefetcher | None = None
@@ -127,6 +129,8 @@ class Member:
                     self._open_prefetcher().want(self._preloaded, message["cut"])
             case "clean_pod":
                 self._background.start(self._clean_pod(message, leader))
+            case "check_node":
+                self._background.start(self._check_node(message["task_spec"], leader))
             case "prepare":
                 _hide_secrets(message["task_spec"])
                 self._end_preloading()
@@ -197,6 +201,16 @@ class Member:
             if is_first_in_pod:
                 changed = await self._services.clear_leftovers()
         leader.send({"op": "pod_cleaned", "changed": changed})
+
+    async def _check_node(self, task_spec: TaskSpec, leader: LeaderConnection) -> None:
+        """Report the check's outcome. It runs once for a task, however many leaders ask."""
+        from gangflow.gang.agent import node_check  # which few tasks have
+
+        _hide_secrets(task_spec)
+        task = (task_spec["run"], task_spec["task"])
+        if task not in self._checks:
+            self._checks[task] = self._background.start(node_check.check(task_spec, self._services, self._config.slot))
+        leader.send(await self._checks[task])
 
     async def _send_stack(self, leader: LeaderConnection) -> None:
         process = self.process

@@ -115,6 +115,12 @@ class Allocation(Protocol):
     async def replace(self, agent: str) -> None:
         """Give up an agent whose heartbeat has stopped, and start another in its slot."""
 
+    def leave(self, agent: str, is_bad: bool) -> None:
+        """Replace the agent's pod with one on another node. No later one runs on a node that `is_bad`."""
+
+    def return_to(self, node: str) -> None:
+        """Let agents run again on a node that was taken for bad."""
+
     async def answer(self, request: BackendRequest) -> BackendResponse:
         """Serve an agent's request that is particular to this back end."""
 

@@ -25,7 +25,7 @@ from gangflow.core.aio import Changes, cancel, first_of, now
 from gangflow.core.causes import Cause, advice_for
 from gangflow.core.events import Rank
 from gangflow.core.gang import TaskSpec
-from gangflow.core.records import Verdict
+from gangflow.core.records import Placed, Verdict
 from gangflow.exception import GangflowError, StoreError
 from gangflow.gang import barrier, policy, protocol
 from gangflow.gang.connection import BEAT_SECONDS
@@ -35,7 +35,7 @@ from gangflow.gang.leader.membership import Membership, Slot
 from gangflow.gang.leader.metrics import AttemptMetrics
 from gangflow.gang.leader.ranks import RankRun, Ranks, RankState
 from gangflow.gang.leader.timing import Timer
-from gangflow.gang.leader.verdict import Findings, usage_of, verdict_of
+from gangflow.gang.leader.verdict import Findings, placement_of, usage_of, verdict_of
 from gangflow.store.runs import RunRecords
 
 if TYPE_CHECKING:
@@ -73,6 +73,7 @@ class Attempt:
         self._ranks = Ranks(task_spec, slots)
         self.debugging = Debugging(task_spec, number, self._ranks, channel, changes)
         self._findings = Findings()
+        self.least_settling = 0.0  # seconds
         self._is_stopping = False
         self._began = now()
         self._released: float | None = None
@@ -83,6 +84,9 @@ class Attempt:
     @property
     def has_folders(self) -> bool:
         return self._cutter is not None
+
+    def placement(self, verdict: Verdict) -> Placed:
+        return placement_of(self._task_spec, self._ranks, verdict["cause"])
 
     def rank_views(self) -> list[Rank]:
         first, *others = (rank.view(self._is_stopping) for rank in self._ranks)
@@ -173,6 +177,8 @@ class Attempt:
         rank = self._live_rank(slot)
         if rank:
             self._ranks.fail(rank, {"kind": "pod_deleted", "message": "its agent was told to end"}, is_guess=True)
+        elif slot is self._membership.own and not self._ranks.of(slot) and not self._is_over():
+            self._findings.halted = {"kind": "pod_deleted", "message": "its leader, which has no rank, was told to end"}
 
     def on_gone(self, slot: Slot) -> None:
         rank = self._ranks.of(slot)
@@ -329,7 +335,7 @@ class Attempt:
         await self.debugging.hold(lambda: self._findings.halted)
         began = now()
         while not all(rank.cause or rank.has_ended for rank in self._ranks):
-            if now() - began >= policy.settling_time(self._ranks.causes()):
+            if now() - began >= max(policy.settling_time(self._ranks.causes()), self.least_settling):
                 break
             await asyncio.sleep(0.01)
         if policy.culprit(self._ranks.causes())["kind"] == "nccl_timeout":

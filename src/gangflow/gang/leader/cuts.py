@@ -25,7 +25,7 @@ from gangflow.core.folders import CHECKPOINTS, Durable
 from gangflow.core.gang import TaskSpec
 from gangflow.core.records import Restored, Verdict
 from gangflow.exception import StoreError
-from gangflow.gang import protocol
+from gangflow.gang import policy, protocol
 from gangflow.gang.agent.config import AgentConfig
 from gangflow.gang.durable import history, notices
 from gangflow.gang.durable.checkpoints import Checkpoint, ClaimWatcher
@@ -158,7 +158,8 @@ class Cutter:
         if attempt:
             await self._take_last_cut(None)
             self._last_parts.clear()
-        state = history.choose(ledger.states, self._verdicts)
+        excused = policy.judge_nodes(self._verdicts).excused
+        state = history.choose(ledger.states, [each for each in self._verdicts if each["attempt"] not in excused])
         ledger.build_on(state)
         last_seen = max((each.cut["time"] for each in ledger.states), default=0)
         cut = state.name if state else None

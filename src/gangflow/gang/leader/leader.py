@@ -35,6 +35,7 @@ from gangflow.gang.leader.attempt import Attempt
 from gangflow.gang.leader.calls import MemberCalls
 from gangflow.gang.leader.channel import Channel, LauncherCommand
 from gangflow.gang.leader.membership import MemberReport, Membership, Slot
+from gangflow.gang.leader.nodes import NodeGuard
 from gangflow.gang.leader.placement import Place, Placement, describe_change
 from gangflow.gang.leader.preloading import Preloader
 from gangflow.gang.leader.timing import Timer
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
 
 # Once its task is in a store that it reaches itself, a gang has only its last lines to show. This outlasts an outage.
 _LINGER_SECONDS = 120.0
+_MOVED_SETTLING_SECONDS = 3.0  # for the ranks that have moved to fail too, before a node is blamed
 _PREDECESSOR_LOST: Cause = {"kind": "node_lost", "message": "the gang lost its leader, with nobody watching"}
 _STOPPED = "the run was stopped"
 _OTHER_VERSION = "Its pods run another version of gangflow. Resume the run with that version."
@@ -66,7 +68,8 @@ class Leader:
         self._preloader = Preloader(config.host.is_remote)
         self._task_spec: TaskSpec | None = None  # of the task under way, or else of the last
         self._next_task_spec: TaskSpec | None = None
-        self._placement: Placement  # of that task
+        self._nodes: NodeGuard  # of that task
+        self._placement: Placement
         self._attempt: Attempt | None = None
         self._replacing: dict[str, asyncio.Task[protocol.Ok]] = {}  # by agent
         self._is_working = False
@@ -152,6 +155,8 @@ class Leader:
         if slot.id in self._replacing:
             debug.log("the agent %s is back, and need not be replaced", slot.id)
             self._replacing.pop(slot.id).cancel()
+        if self._is_working:
+            self._nodes.on_joined(slot)
         if hello["last_task"] and not self._task_spec:
             self._accept(hello["last_task"])
         elif self._attempt and self._config.is_flexible:
@@ -190,6 +195,8 @@ class Leader:
             case "disk_reply" | "disk_status" | "disk_notice" | "disk_too_large":
                 if self._attempt:
                     self._attempt.on_disk_report(slot, report)
+            case "node_checked":
+                self._nodes.on_checked(slot, report)
             case "output":
                 self._emit_output(report)
             case "call":
@@ -268,7 +275,10 @@ class Leader:
         task_spec = resized(task_spec, sizes_of(task_spec).most)  # a member knows only its last attempt's copy
         self._task_spec = task_spec
         self._next_task_spec = None
-        self._placement = Placement(task_spec, self.membership, self._changes)
+        self._nodes = NodeGuard(
+            self._config, task_spec, self.membership, self._channel, self._changes, self._background
+        )
+        self._placement = Placement(task_spec, self.membership, self._changes, self._nodes.admits)
         self._is_working = True
         self._calls.begin_task(task_spec)
         self._preloader.begin(task_spec)
@@ -323,6 +333,7 @@ class Leader:
             if verdicts:
                 self._preloader.on_restart()  # so that this pod loads while it waits for the others
             await first_of(self._clean_pods(task_spec), self._changes.until(self._is_interrupted))
+        await self._nodes.begin(records, verdicts)
         while True:
             wait = wait_before_next(verdicts, policy)
             if wait is None:
@@ -335,8 +346,11 @@ class Leader:
                 self._preloader.on_restart()
                 if wait or not self._placement.has_enough():
                     self._preload([slot for slot in self.membership.all() if not slot.is_terminating])
+            self._nodes.leave_bad_nodes()
             await self._changes.until(self._is_interrupted, wait)
-            await self._placement.until_due(len(verdicts), self._is_interrupted)
+            await self._until_placed(len(verdicts))
+            if self._nodes.failure:
+                return new_verdict(task_spec, NO_ATTEMPT, cause=self._nodes.failure)
             if self._is_halted:
                 return new_verdict(task_spec, NO_ATTEMPT, cause={"kind": "stopped", "message": _STOPPED})
             if self._is_terminating:
@@ -350,12 +364,31 @@ class Leader:
             verdicts.append(verdict)
             self._attempt = None
             self._waiting_since = asyncio.get_running_loop().time()
+            await self._nodes.review(verdicts)
             self._changes.notify()
+
+    async def _until_placed(self, attempt: int) -> None:
+        """Return when the attempt can begin, with any ranks that are to move on another node if they can be."""
+        await self._placement.until_due(attempt, self._is_interrupted)
+        move = self._nodes.move
+        if move and not self._is_interrupted() and not self._placement.moved(self._placement.choose(attempt), move):
+            await first_of(self._nodes.relocate(move), self._changes.until(self._is_interrupted))
+            await self._placement.until_due(attempt, self._is_interrupted)
+
+    def _choose_places(self, task_spec: TaskSpec, attempt: int) -> list[Place]:
+        places = self._placement.choose(attempt)
+        move = self._nodes.move
+        moved = self._placement.moved(places, move) if move else None
+        if move and moved and moved != places:
+            rank = move.number * task_spec["nproc"]
+            to = moved[move.number].first.node
+            self._channel.notice(f"Rank {rank} moves from {move.node} to {to}, to see whether the fault follows it.")
+        return moved or places
 
     async def _run_attempt(self, task_spec: TaskSpec, records: RunRecords, verdicts: list[Verdict]) -> Verdict | None:
         """Run the next attempt, and store its verdict. Returns None if another leader has done either."""
         task = task_spec["task"]
-        places = self._placement.choose(len(verdicts))
+        places = self._choose_places(task_spec, len(verdicts))
         task_spec = resized(task_spec, len(places))
         slots = self._give_ranks(task_spec, len(verdicts), places)
         start: Start = {
@@ -372,6 +405,8 @@ class Leader:
         self._attempt = Attempt(
             task_spec, len(verdicts), slots, self.membership, self._channel, self._changes, cutter, timer, records
         )
+        if self._nodes.move:
+            self._attempt.least_settling = _MOVED_SETTLING_SECONDS
         debug.log("attempt %d begins; its slots, by rank: %s", start["attempt"], start["slots"])
         claim = self._services.store.call(records.begin, task, start)
         growing = []
@@ -381,6 +416,8 @@ class Leader:
         await cancel(growing)
         if not verdict:
             return None
+        if self._config.host.is_remote and (verdicts or verdict["cause"]):
+            verdict["placement"] = self._attempt.placement(verdict)
         verdict = explain_futility(verdict, verdicts, task_spec["policy"])
         stored = await self._services.store.call(records.conclude, task, verdict)
         return verdict if stored == verdict else None
@@ -408,11 +445,11 @@ class Leader:
                 attempt.grow(self._placement.count())
 
     def _is_interrupted(self) -> bool:
-        return self._is_halted or self._is_terminating
+        return self._is_halted or self._is_terminating or bool(self._nodes.failure)
 
     async def _clean_pods(self, task_spec: TaskSpec) -> None:
         """Return once the pods look like new ones. If they cannot, the launcher removes them."""
-        await self._changes.until(self._placement.has_enough)
+        await self._changes.until(lambda: self.membership.count() >= sizes_of(task_spec).least * task_spec["nproc"])
         changed = await self.membership.clean_pods(task_spec["run"], task_spec["task"])
         if changed:
             await self._channel.rpc.call({"call": "retire", "changed": changed})

@@ -33,6 +33,7 @@ MemberReport = (
     | protocol.Output
     | protocol.RankReport
     | protocol.DiskReport
+    | protocol.NodeChecked
     | protocol.DebugLine
     | protocol.LateNotes
     | protocol.Call

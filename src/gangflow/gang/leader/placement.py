@@ -6,6 +6,7 @@ gets none is a spare.
 - A place keeps the ranks that it had in the last attempt, as far as the new attempt has those ranks.
 - The other ranks go first to the leader's place, since the leader's loss ends an attempt even if it has no rank. They
   then go to the places that have waited longest, which have had the most time to get ready.
+- Ranks that are to move off a node change places with those of a pod on another, or else with a spare there.
 - An elastic gang that starts waits a while for all its places. One that has lost a place goes on with what is left.
 """
 
@@ -14,7 +15,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gangflow.core.aio import Changes
-from gangflow.core.gang import TaskSpec, sizes_of
+from gangflow.core.gang import TaskSpec, roles_by_rank, sizes_of
+from gangflow.gang.bad_nodes import Move
 from gangflow.gang.leader.membership import JOINING_SECONDS, Membership, Slot
 from gangflow.gang.protocol import attempt_id
 
@@ -46,7 +48,11 @@ class Place(NamedTuple):
 class Placement:
     """Gives out the ranks of one task's attempts."""
 
-    def __init__(self, task_spec: TaskSpec, membership: Membership, changes: Changes) -> None:
+    def __init__(
+        self, task_spec: TaskSpec, membership: Membership, changes: Changes, admits: Callable[[Slot], bool]
+    ) -> None:
+        """`admits` says whether the place that has this first slot may have ranks."""
+        self._admits = admits
         self._task_spec = task_spec
         self._membership = membership
         self._changes = changes
@@ -57,7 +63,7 @@ class Placement:
         """Return the places whose agents could all begin an attempt, in order."""
         ready = [slot for slot in self._membership.all() if not slot.is_terminating and not slot.has_old_task]
         groups = (list(slots) for _, slots in itertools.groupby(ready, lambda slot: slot.index // self._nproc))
-        return [Place(slots) for slots in groups if len(slots) == self._nproc]
+        return [Place(slots) for slots in groups if len(slots) == self._nproc and self._admits(slots[0])]
 
     def count(self) -> int:
         """Return on how many places an attempt would run if it began now."""
@@ -103,6 +109,24 @@ class Placement:
         others.sort(key=lambda place: (place.first is not self._membership.own, place.is_new, place.first.joined))
         added = iter(sorted(others[: count - len(kept)], key=lambda place: place.first.index))
         return [kept.get(number) or next(added) for number in range(count)]
+
+    def moved(self, chosen: list[Place], move: Move) -> list[Place] | None:
+        """Return the chosen places with those ranks on another node, or None if the gang has no place on one."""
+        number = move.number
+        if number >= len(chosen) or chosen[number].first.node != move.node:
+            return chosen
+        roles = roles_by_rank(self._task_spec)[:: self._nproc]
+        places = list(chosen)
+        for other in reversed(range(len(chosen))):  # rank 0 last, as it is the likeliest to have files of its own
+            if chosen[other].first.node != move.node and roles[other] == roles[number]:
+                places[number] = chosen[other]
+                places[other] = chosen[number]
+                return places
+        for spare in self.places():
+            if spare not in chosen and spare.first.node != move.node:
+                places[number] = spare
+                return places
+        return None
 
     def _have_old_tasks_ended(self) -> bool:
         """Return whether the ranks of a lost leader's attempt have stopped. Their places hold its last files."""

@@ -2,9 +2,10 @@
 
 import dataclasses
 
-from gangflow.core.causes import Cause
+from gangflow.core.causes import Cause, forbids_retry
 from gangflow.core.gang import TaskSpec
-from gangflow.core.records import Usage, Verdict
+from gangflow.core.records import Placed, Usage, Verdict
+from gangflow.gang.bad_nodes import PLACEABLE, signature
 from gangflow.gang.leader.ranks import RankRun, Ranks
 from gangflow.gang.policy import culprit
 from gangflow.store.runs import new_verdict
@@ -27,6 +28,18 @@ def verdict_of(task_spec: TaskSpec, attempt: int, ranks: Ranks, findings: Findin
     cause = _main_cause(ranks, causes, findings)
     bystanders = [_brief(other) for other in causes if other["rank"] != cause.get("rank")]
     return new_verdict(task_spec, attempt, results, cause, bystanders)
+
+
+def placement_of(task_spec: TaskSpec, ranks: Ranks, cause: Cause | None) -> Placed:
+    """Return where the pods ran, and which have failed as the culprit's did. Only hardware moves an ordinary step."""
+    nproc = task_spec["nproc"]
+    placed: Placed = {"nodes": [rank.slot.node for rank in ranks][::nproc], "failed": []}
+    if not cause or "rank" not in cause or cause["kind"] not in PLACEABLE or forbids_retry(cause):
+        return placed
+    if task_spec["framework"] or cause["kind"] == "hardware":
+        alike = [rank.number for rank in ranks.failed if rank.cause and signature(rank.cause) == signature(cause)]
+        placed["failed"] = list(dict.fromkeys(number // nproc for number in (cause["rank"], *alike)))
+    return placed
 
 
 def usage_of(ranks: Ranks, waiting_since: float, began: float, released: float, ended: float) -> Usage:

@@ -136,6 +136,8 @@ class ScriptPlan:
             "node_environments": [],
             "work": work,
         }
+        if self._script.node_check is not None:
+            assignment["node_check"] = _parsed("--node-check", values.shell_line, self._script.node_check)
         if self._spares:
             assignment["spares"] = self._spares
         if self._nodes and self._is_elastic:

@@ -153,6 +153,7 @@ def _digests(script: Script, roles: Sequence[Role], salt: str) -> dict[str, str]
     """Return a digest of each option that may hold a secret."""
     private: dict[str, object] = {
         "the command or its arguments": [str(word) for word in script.command],
+        "--node-check": script.node_check,
         "--env": dict(script.env),
     }
     for role in roles:

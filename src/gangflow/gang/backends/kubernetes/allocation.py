@@ -14,6 +14,7 @@ another task.
 """
 
 import asyncio
+import collections
 import contextlib
 import functools
 import secrets
@@ -57,6 +58,7 @@ from gangflow.kube.objects import Object, annotations_of, is_terminating, name_o
 _ANNOTATE_SECONDS = 2.0  # a shorter task is not worth the requests
 _WITNESS_SECONDS = 5.0
 _UNREADY_SECONDS = 10.0
+_MOST_LEAVINGS = 4  # a Job's own pods go wherever they fit
 
 
 class _Task:
@@ -102,6 +104,7 @@ class PodAllocation:
         self._monitor = StartMonitor(self._pods, options, session.workloads, self._tell, self._note_room, self._give_up)
         self._replacer = Replacer(session.api, gang, self._pods, self._background, lambda: self._task is not None)
         self._unready = Stopwatch()
+        self._leavings: collections.Counter[tuple[int, str]] = collections.Counter()  # by place and node
         self._fast_start: fast_start.FastStart | None = None
         if self._pods.size <= fast_start.MAX_PODS:
             self._fast_start = fast_start.FastStart(
@@ -176,6 +179,26 @@ class PodAllocation:
         pod = self._pods.of_agent(agent)
         if pod:
             self._give_up(pod)
+
+    def leave(self, agent: str, is_bad: bool) -> None:
+        pod = self._pods.of_agent(agent)
+        if not pod or uid_of(pod) in self._pods.down:
+            return
+        node = pod["spec"]["nodeName"]
+        (self._pods.bad_nodes if is_bad else self._pods.doubted_nodes).add(node)
+        self._leavings[node_of(pod), node] += 1
+        if self._leavings[node_of(pod), node] > _MOST_LEAVINGS and not self._can_do_without(pod):
+            message = f"its Job keeps putting a pod on {node}, which the gang has left"
+            advice = "Let the launcher create pods, or keep that node out with node_selector or affinity. Then resume."
+            self._tell(AllocationFailed({"kind": "refused", "message": message, "advice": advice}))
+            return
+        self._delete(pod)
+        self._report_down(
+            pod, {"kind": "pod_deleted", "message": f"it makes way for a pod away from {node}"}, gone=False
+        )
+
+    def return_to(self, node: str) -> None:
+        self._pods.bad_nodes.discard(node)
 
     async def answer(self, request: BackendRequest) -> BackendResponse:
         return await self._answer(request)

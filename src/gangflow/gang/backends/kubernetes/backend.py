@@ -25,7 +25,7 @@ from gangflow.exception import GangflowError
 from gangflow.gang.agent.config import POD_WORK
 from gangflow.gang.agent.envs import digest
 from gangflow.gang.backends.base import Backend, BackendContext, Listener
-from gangflow.gang.backends.kubernetes import sites
+from gangflow.gang.backends.kubernetes import avoidance, sites
 from gangflow.gang.backends.kubernetes.access import check_queue_of_step
 from gangflow.gang.backends.kubernetes.allocation import PodAllocation
 from gangflow.gang.backends.kubernetes.allocation_ids import NO_ID, AllocationIds, name_of, named_after
@@ -70,6 +70,7 @@ class KubernetesBackend:
         self._siblings = Siblings()
         self._grace = 0.0
         self._bundling = asyncio.Lock()
+        self._left_lately = avoidance.LeftLately(context.records.store)
         self._ids = AllocationIds(context.records)
 
     @functools.cached_property
@@ -125,7 +126,7 @@ class KubernetesBackend:
         allocation_id = idle.kept["host"] if idle else adopted or self._ids.new(gang)
         debug.log("task %s gets %s (adopted: %s, idle: %s)", task, name_of(allocation_id), bool(adopted), bool(idle))
         watched = idle.allocation if idle else None
-        allocation = watched or self._new_allocation(session, named_after(gang, allocation_id))
+        allocation = watched or await self._new_allocation(session, named_after(gang, allocation_id))
 
         async def has_begun() -> bool:
             return bool(adopted and (await asyncio.to_thread(self._records.attempts_of, task)).started)
@@ -227,8 +228,10 @@ class KubernetesBackend:
         driver = self._owner["metadata"]["name"] if self._owner else ""
         return NamespaceSession(api, self._records.id, self._only_gang, driver)
 
-    def _new_allocation(self, session: NamespaceSession, gang: Gang) -> PodAllocation:
-        return PodAllocation(session, gang, self._render(session, gang), self._bundle_obstore, self._pool.note_room)
+    async def _new_allocation(self, session: NamespaceSession, gang: Gang) -> PodAllocation:
+        objects = self._render(session, gang)
+        await self._left_lately.avoid_in(objects)
+        return PodAllocation(session, gang, objects, self._bundle_obstore, self._pool.note_room)
 
     def _keep(self, allocation: PodAllocation, allocation_id: AllocationId, kind: str, gang: Gang) -> None:
         """Put a gang's pods in the pool, for the next task of their kind."""

@@ -39,6 +39,8 @@ class GangPods:
         self.down: dict[str, Cause] = {}
         self.gone: set[str] = set()  # of those that are down
         self.lost_nodes: set[str] = set()
+        self.doubted_nodes: set[str] = set()  # that replacements avoid if they can
+        self.bad_nodes: set[str] = set()  # that they never run on
         self.refusals: dict[int, str] = {}  # why the launcher cannot create a replacement yet, by its place
         self.has_running_sibling: Callable[[], bool] = lambda: False  # another task of a foreach, with all its pods
         self._first_seen: dict[str, float] = {}
@@ -238,6 +240,8 @@ class StartMonitor:
         else:
             why = "the next is being created"
         reason = f"{running} of {self._pods.needed} pods running; {why}"
+        if self._pods.bad_nodes:
+            reason += f"; the gang has left {', '.join(sorted(self._pods.bad_nodes))}"
         if self._waited > self._options.start_timeout:
             message = timed_out(self._options.start_timeout, reason)
             self._tell(AllocationFailed({"kind": first["kind"] if first else "start_timeout", "message": message}))

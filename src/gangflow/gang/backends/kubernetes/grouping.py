@@ -7,6 +7,7 @@ make the group by itself.
 from collections.abc import Callable, Iterable
 
 from gangflow.exception import GangflowError
+from gangflow.gang.backends.kubernetes.render import jobs_of
 from gangflow.gang.backends.kubernetes.render_pod import GANG_LABEL
 from gangflow.kube import pod_groups
 from gangflow.kube.api import Api
@@ -67,7 +68,6 @@ class Grouping:
 
 def _scheduled(objects: list[Object]) -> tuple[str | None, list[Object]]:
     """Return the name of the gang's scheduler, and the Jobs or Job templates whose pods it places."""
-    jobs = [item for item in objects if item["kind"] == "Job"]
-    jobs += [entry["template"] for entry in objects[0]["spec"].get("replicatedJobs", ())]
+    jobs = jobs_of(objects)
     name = pod_groups.scheduler_name(job["spec"]["template"] for job in jobs)
     return name, [job for job in jobs if job["spec"]["template"]["spec"].get("schedulerName") == name]

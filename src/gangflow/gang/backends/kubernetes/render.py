@@ -135,6 +135,12 @@ def render(gang: Gang, namespace: str | None, as_jobset: bool, timeouts: Timeout
     return objects
 
 
+def jobs_of(objects: list[Object]) -> list[Object]:
+    """Return the Jobs, or the JobSet's templates of Jobs, among a gang's rendered objects."""
+    jobs = [item for item in objects if item["kind"] == "Job"]
+    return jobs + [entry["template"] for entry in objects[0]["spec"].get("replicatedJobs", ())]
+
+
 def _our_marks(gang: Gang) -> dict[str, dict[str, str]]:
     """Return the labels and annotations that no option may change."""
     return {

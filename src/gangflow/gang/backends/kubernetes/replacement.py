@@ -7,6 +7,8 @@ one that is further behind.
 - The Job is read anew for each try. Its template then has what a queue has added, and nothing is created for a Job that
   is suspended, has ended or is being deleted.
 - The new pod starts while the old one uses its grace period, except in a queue, whose quota has no room for both.
+- It stays off the nodes that the gang has left. It avoids one that has gone silent, which counts as ready for a while,
+  and is by then the emptiest.
 - Only pods that fail at their start, one after another, make the next one wait.
 """
 
@@ -18,6 +20,7 @@ from gangflow.core import debug
 from gangflow.core.aio import Background
 from gangflow.core.causes import Cause
 from gangflow.core.gang import Gang
+from gangflow.gang.backends.kubernetes import avoidance
 from gangflow.gang.backends.kubernetes.gang_pods import GangPods
 from gangflow.gang.backends.kubernetes.render import job_and_index, node_of
 from gangflow.gang.policy import DISRUPTIONS
@@ -157,6 +160,8 @@ class Replacer:
             await self._api.delete(PODS, name_of(lost))  # or the Job would keep it, and delete the new one
         if self._is_vacant(place):
             pod = pod_for(job, index)
+            avoidance.exclude(pod["spec"], self._pods.bad_nodes)
+            avoidance.prefer_others(pod["spec"], self._pods.doubted_nodes | self._pods.lost_nodes)
             debug.log("creating the pod %s in place of a lost one", name_of(pod))
             await self._api.create(PODS, pod)
         return True

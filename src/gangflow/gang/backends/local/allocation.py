@@ -61,6 +61,12 @@ class LocalAllocation:
         self._silent.add(agent)
         _kill([child for up, child in self._agents.values() if up.id == agent])
 
+    def leave(self, agent: str, is_bad: bool) -> None:
+        """Do nothing: there is no other node, and so no leader asks for one."""
+
+    def return_to(self, node: str) -> None:
+        pass
+
     async def answer(self, request: BackendRequest) -> BackendResponse:
         if request["call"] == "secret":
             from gangflow.gang.backends.local import secrets  # which loads the Kubernetes client
