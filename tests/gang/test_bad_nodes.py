@@ -10,11 +10,11 @@ from gangflow.store import left_nodes
 from .harness import NO_ATTEMPT, ScriptedGang, blamed
 
 
-def play(gang, fails, elsewhere="new", kind="exception", has_saved=False, most=20):
-    """Run attempts in which the members that `fails` chooses do so. Pods that are asked to leave come back elsewhere."""
+def play(gang, fails, elsewhere="new", kind="exception", has_saved=False):
+    """Run attempts in which the members that `fails` chooses do so. A pod that is to leave comes back elsewhere."""
     world = gang.world
     answered = 0
-    for _ in range(most):
+    for _ in range(40):
         while answered < len(gang.launcher.asked_to_leave):
             agent, _ = gang.launcher.asked_to_leave[answered]
             answered += 1
@@ -23,8 +23,10 @@ def play(gang, fails, elsewhere="new", kind="exception", has_saved=False, most=2
             gang.replace(old.slot, elsewhere)
         attempt = len(world.verdicts())
         ranked = [member for member in gang if member.attempts and member.attempts[-1][0] == attempt]
-        if gang.verdict or not ranked:
-            world.advance(61)
+        if gang.verdict:
+            return gang
+        if not ranked:
+            world.advance(4)
             continue
         for member in ranked:
             member.ready()
@@ -37,7 +39,7 @@ def play(gang, fails, elsewhere="new", kind="exception", has_saved=False, most=2
             if member not in failing:
                 member.fail("peer_lost") if failing else member.succeed()
         world.advance(0.1)
-    return gang
+    raise AssertionError("the task has not ended")
 
 
 def left(world):
@@ -71,6 +73,15 @@ def test_a_fault_of_every_rank_moves_nothing(world):
     gang = play(ScriptedGang(world, retries=3), lambda member, attempt: True)
     assert [world.start_record(attempt)["slots"] for attempt in range(4)] == [[0, 1, 2]] * 4
     assert gang.verdict["attempt"] == 3
+
+
+def test_a_mistake_in_the_code_moves_nothing(world):
+    gang = ScriptedGang(world, size=1, retries=3)
+    for _ in range(4):
+        gang.run()[0].fail(type="builtins.NameError")
+        world.advance(5)
+    assert gang.verdict["attempt"] == 3
+    assert not gang.launcher.asked_to_leave
 
 
 def test_with_no_retries_only_hardware_gets_another_attempt(world):

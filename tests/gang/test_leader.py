@@ -31,7 +31,7 @@ def test_a_replacement_gets_ready_while_the_old_member_saves_and_starts_after_it
 
 
 def test_retries_end_with_their_budget(world):
-    gang = ScriptedGang(world, size=1, retries=2)
+    gang = ScriptedGang(world, size=1, retries=2, in_pod=False)
     for _ in range(3):
         assert not gang.verdict
         gang.run()[0].fail()

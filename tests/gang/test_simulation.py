@@ -58,7 +58,7 @@ class SimulatedMember(Member):
         self._task = None
         self.has_old_task = False
         if self.cluster.random.random() < 0.12:
-            self.fail()
+            self.fail("out_of_memory")
         else:
             self.succeed(attempt=self._attempt)
 

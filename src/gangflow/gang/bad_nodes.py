@@ -11,16 +11,16 @@ Here a *node* is a machine, and a *pod's number* is its place in an attempt, whi
 5. If the gang leaves a node and fails in the same way elsewhere, with no checkpoint between, the node is cleared.
 """
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gangflow.core.causes import Cause
+from gangflow.core.causes import Cause, forbids_retry
 from gangflow.core.records import Placed, Verdict
 
 # What a node can do to its ranks, and to no others.
-PLACEABLE = frozenset(
-    {"exception", "exit_code", "signal", "hardware", "cuda_out_of_memory", "agent_lost", "nccl_timeout", "stalled"}
-)
+_PLACEABLE = ("exception", "exit_code", "signal", "hardware", "cuda_out_of_memory", "agent_lost", "nccl_timeout")
+_MISTAKES = re.compile(r"builtins\.(Syntax|Indentation|Name|UnboundLocal|Type|Attribute|Key|Index|ModuleNotFound)Error")
 _CHANCE = 0.02  # below which failures that have checkpoints between them are not put down to chance
 _TO_MOVE = 2  # failures in a row, with no checkpoint between them
 
@@ -57,6 +57,15 @@ class _Failure(NamedTuple):
         nodes = self.placement["nodes"]
         failed = list(dict.fromkeys(nodes[number] for number in self.placement["failed"]))
         return failed if 2 * len(failed) <= max(len(set(nodes)), 2) else []
+
+
+def may_be_the_nodes(cause: Cause) -> bool:
+    """Return whether a node could be behind this cause. A stall counts only if the ranks stand in different places."""
+    if "rank" not in cause or forbids_retry(cause) or _MISTAKES.fullmatch(cause.get("type", "")):
+        return False
+    if cause["kind"] == "stalled":
+        return len(set(cause.get("stacks", {}).values())) > 1
+    return cause["kind"] in _PLACEABLE
 
 
 def signature(cause: Cause) -> tuple[str, str | None, int | None]:

@@ -119,15 +119,17 @@ def _spent(verdicts: Sequence[Verdict], policy: FailurePolicy) -> _Spent:
     is_disrupted = False
     stalls = 0
     last_place = None
-    for verdict, has_saved in list(zip(verdicts, new_checkpoints(verdicts), strict=True))[policy["since"] :]:
-        cause = verdict["cause"]
+    have_saved = new_checkpoints(verdicts)
+    for attempt in range(policy["since"], len(verdicts)):
+        has_saved = have_saved[attempt]
+        cause = verdicts[attempt]["cause"]
         if not cause:
             continue
         place = _place(cause.get("stacks", {})) if cause["kind"] == "stalled" else None
         if has_saved:
             failures = 0
             disruptions = 0
-        if verdict["attempt"] in excused:
+        if attempt in excused:
             is_disrupted = True
             stalls = 0
             continue

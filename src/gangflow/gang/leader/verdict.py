@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from gangflow.core.causes import Cause, forbids_retry
+from gangflow.core.causes import Cause
 from gangflow.core.gang import TaskSpec
 from gangflow.core.records import Placed, Usage, Verdict
-from gangflow.gang.bad_nodes import PLACEABLE, signature
+from gangflow.gang.bad_nodes import may_be_the_nodes, signature
 from gangflow.gang.leader.ranks import RankRun, Ranks
 from gangflow.gang.policy import culprit
 from gangflow.store.runs import new_verdict
@@ -34,7 +34,7 @@ def placement_of(task_spec: TaskSpec, ranks: Ranks, cause: Cause | None) -> Plac
     """Return where the pods ran, and which have failed as the culprit's did. Only hardware moves an ordinary step."""
     nproc = task_spec["nproc"]
     placed: Placed = {"nodes": [rank.slot.node for rank in ranks][::nproc], "failed": []}
-    if not cause or "rank" not in cause or cause["kind"] not in PLACEABLE or forbids_retry(cause):
+    if not cause or not may_be_the_nodes(cause):
         return placed
     if task_spec["framework"] or cause["kind"] == "hardware":
         alike = [rank.number for rank in ranks.failed if rank.cause and signature(rank.cause) == signature(cause)]
