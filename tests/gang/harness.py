@@ -57,7 +57,9 @@ def blamed(verdict):
     return verdict["cause"]["kind"], verdict["cause"].get("rank")
 
 
-def task_spec(size=3, task=TASK, servers=0, is_relayed=False, spares=0, least=None, check=None, **policy):
+def task_spec(
+    size=3, task=TASK, servers=0, is_relayed=False, spares=0, least=None, check=None, is_script=False, **policy
+):
     """The last `servers` ranks never end by themselves. With `least` it is elastic."""
     roles = {"worker": size - servers, "ps": servers} if servers else {"worker": size}
     name = "tensorflow" if servers else "torch"
@@ -71,7 +73,7 @@ def task_spec(size=3, task=TASK, servers=0, is_relayed=False, spares=0, least=No
         "nproc": 1,
         "framework": {"name": name, "source": None, "roles": roles, "awaited": ["worker"], "port": None},
         "store": {"url": "" if is_relayed else "memory", "endpoint": None},
-        "program": {"path": "flow.py", "code": None, "environment": {}, "packages": None},
+        "program": {"path": "" if is_script else "flow.py", "code": None, "environment": {}, "packages": None},
         "policy": _POLICY | policy,
         "secrets": [],
         "kubernetes_secrets": [],

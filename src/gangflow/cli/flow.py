@@ -21,6 +21,7 @@ from gangflow.cli.shared import (
     store_options,
 )
 from gangflow.cli.terminal.display import Terminal
+from gangflow.core import values
 from gangflow.core.settings import variables
 from gangflow.exception import GangflowError, nearest
 from gangflow.runner.flow import FlowRun
@@ -31,6 +32,7 @@ _WITH = "Add a decorator to every step that lacks it: NAME or NAME:KEY=VALUE,...
 _LOCAL = "Run every step on this machine, whatever @kubernetes says."
 _DRY_RUN = "Print the Kubernetes manifests and run nothing."
 _KEEP_WARM = "Keep the pods this long, for your next run."
+_HOLD = "Keep a task's pods this long after its last failure, for `gangflow exec`."
 _DETACH = "Run every step, and the scheduler too, on Kubernetes, and return at once."
 _ENVIRONMENT = "`uv` gives every step the packages of the project's uv.lock. @pypi and @conda need no option."
 _ENVIRONMENTS = ("local", "pypi", "conda", "uv")
@@ -89,6 +91,7 @@ def _run_options(command: F) -> F:
     for add in (
         option("--local", "local", is_flag=True, help=_LOCAL),
         click.option("--keep-warm", metavar="DURATION", expose_value=False, callback=keep_warm, help=_KEEP_WARM),
+        click.option("--hold", "hold_seconds", metavar="DURATION", type=values.duration, help=_HOLD),
         ranks_option,
         pdb_option,
         debug_option,

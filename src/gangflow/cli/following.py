@@ -13,7 +13,7 @@ from gangflow.core import values
 from gangflow.core.debug import ignoring
 from gangflow.core.events import Event
 from gangflow.core.task_ids import split_task_id, step_name
-from gangflow.runner import event_log
+from gangflow.runner import event_log, holds
 from gangflow.runner.api import State, owner_waits, state_of
 from gangflow.store import logs
 from gangflow.store.logs.merge import Positions
@@ -127,12 +127,23 @@ class Follower:
     def _unseen_events(self) -> Iterator[tuple[float, Event]]:
         if not self._is_owned:
             yield from _implied(self._records, self._events)
+            yield from _held(self._records, self._events)
             return
         for moment, event in event_log.unseen(self._records, self._events):
             step = self._about["graph"]["steps"].get(step_name(event.get("task", "")), {})
             if event["kind"] in ("finished", "reused") and step.get("transition") == "foreach":
                 event["verdict"] = self._records.verdicts(event["task"])[-1]  # the stored event lacks the elements
             yield moment, event
+
+
+def _held(records: RunRecords, seen: set[str]) -> Iterator[tuple[float, Event]]:
+    """Yield an event for each hold that has begun."""
+    for task, hold in holds.of_run(records).items():
+        name = f"{task} is held after {hold['attempt']}"
+        if name not in seen and not records.end():
+            seen.add(name)
+            verdict = records.verdict(task, hold["attempt"]).require()
+            yield verdict["time"], {"kind": "held", "task": task, "verdict": verdict, "until": hold["until"]}
 
 
 def _implied(records: RunRecords, seen: set[str]) -> Iterator[tuple[float, Event]]:

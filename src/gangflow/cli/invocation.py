@@ -54,6 +54,7 @@ class Invocation(LoadedFlow):
             max_splits=given["max_num_splits"],
             local=bool(given.get("local")),
             is_unattended=is_unattended,
+            hold=given.get("hold_seconds") or 0,
         )
 
 

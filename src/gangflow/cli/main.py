@@ -22,7 +22,7 @@ from gangflow.cli.shared import (
     store_options,
     table,
 )
-from gangflow.cli.terminal import report
+from gangflow.cli.terminal import holding, report
 from gangflow.cli.terminal.display import Terminal
 from gangflow.core.records import Start, leader_of
 from gangflow.core.settings import Settings
@@ -30,7 +30,7 @@ from gangflow.core.task_ids import EXIT_HOOK, step_name
 from gangflow.exception import GangflowError, nearest
 from gangflow.gang.backends import control
 from gangflow.kube.login.prompts import can_read_terminal
-from gangflow.runner import api, goodput
+from gangflow.runner import api, goodput, holds
 from gangflow.store import left_nodes, lookup, runs
 from gangflow.store.base import Store, is_name
 from gangflow.store.location import locate, open_checked
@@ -38,6 +38,7 @@ from gangflow.store.runs import RunRecords, flow_names, run_ids
 from gangflow.store.warm import warm_rows
 
 _LATER = {
+    "code": "gangflow.cli.update:code",
     "completion": "gangflow.cli.completion:completion",
     "config": "gangflow.cli.config:config",
     "cp": "gangflow.cli.files:cp",
@@ -48,6 +49,7 @@ _LATER = {
     "ls": "gangflow.cli.files:ls",
     "nodes": "gangflow.cli.nodes:nodes",
     "ui": "gangflow.cli.ui:ui",
+    "update": "gangflow.cli.update:update",
 }
 _task = click.option("--task", help="A task, or a step, if the run has several.")
 
@@ -102,11 +104,15 @@ _run = click.argument("run", shell_complete=_runs_like)
 def ps(everything: bool, as_json: bool, **where: Any) -> None:
     """List the runs that have not ended. One is `lost` if its launcher is; `resume` takes it over."""
     store = _store(**where)
-    rows = [_row(status) for status in api.statuses(store, everything, lambda text: click.echo(text, err=True))]
+    statuses = api.statuses(store, everything, lambda text: click.echo(text, err=True))
+    rows = [_row(status) | holding.fields(status) for status in statuses]
     rows += warm_rows(store)
     if as_json:
         return print_json(rows)
     click.echo(table([["RUN", "STATE", "USER", "STARTED", "RUNNING"], *(_cells(**row) for row in rows)]))
+    for status in statuses:
+        for task, hold in status.holds.items():
+            click.echo(f"\n{holding.summary(status.records, task, hold)}")
 
 
 def _row(status: api.Status) -> dict[str, Any]:
@@ -143,6 +149,8 @@ def why(run: str | None, as_json: bool, **where: Any) -> None:
         click.echo(report.ending(records.run(), end))
     elif state is api.State.LOST:
         click.echo(lost(records))
+    elif holds.of_run(records):
+        click.echo("\n\n".join(holding.explanation(records, *each) for each in holds.of_run(records).items()))
     else:
         how = f"is waiting: {reason}" if state is api.State.WAITING else "is still running."
         click.echo("\n".join([f"Run {records} {how}", *api.owner_waits(records)]))
@@ -263,6 +271,8 @@ def stop_run(records: RunRecords, settings: Settings) -> None:
     text = f"Stopped run {records}, which {about['user']} started at {local_time(about['time'])}."
     if result.tasks and about["kind"] == "flow":
         text += f" It was running {_some_of(result.tasks)}."
+    if result.state is api.State.FAILED:
+        text += f" That has ended its hold, and `gangflow why {records}` says why it has failed."
     click.echo(text)
 
 
@@ -308,7 +318,7 @@ def debug(run: str, rank: int | None, task: str | None, **where: Any) -> None:
 @store_options
 def exec_(run: str, command: tuple[str, ...], rank: int, tty: bool, task: str | None, **where: Any) -> None:
     """Run a command beside a rank, with its variables."""
-    running = _running(_own_run(run, where), task)
+    running = _running(_own_run(run, where), task, with_held=True)
     if len(running) > 1:
         raise GangflowError(f"Several tasks are running. Choose one with --task: {', '.join(running)}.")
     ((name, start),) = running.items()
@@ -338,10 +348,12 @@ def _refuse_manifest(records: RunRecords) -> None:
         raise GangflowError(f"Run {records} is a manifest, whose pods have no agent. Use `kubectl exec`.")
 
 
-def _running(records: RunRecords, chosen: str | None) -> dict[str, Start]:
+def _running(records: RunRecords, chosen: str | None, with_held: bool = False) -> dict[str, Start]:
     """Return the start records of the chosen tasks that are running. Raises if there is none."""
     _refuse_manifest(records)
     attempts = {} if records.end() else records.open_attempts()
+    if with_held and not records.end():
+        attempts |= {task: records.start(task, it["attempt"]).require() for task, it in holds.of_run(records).items()}
     running = {task: start for task, start in attempts.items() if _is_chosen(task, chosen)}
     if not running:
         raise GangflowError(f"Run {records} has no such task running. `gangflow ps` lists those that are.")

@@ -79,6 +79,7 @@ class _RunCommand(click.Command):
 @click.option("--framework", default="torch", help=_FRAMEWORK)
 @click.option("--role", "roles", multiple=True, metavar="NAME=NODES[:KEY=VALUE,...]", help="As in ps=2:cpu=8.")
 @click.option("--retries", "--max-restarts", "--max_restarts", type=int, default=0, help="Restarts after a failure.")
+@click.option("--hold", metavar="DURATION", help="Keep the gang this long after its last failure, for exec and update.")
 @click.option("--timeout", metavar="DURATION", help="Of each attempt, as in 90, 30m or 2h.")
 @click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="Set a variable, or pass one of yours on.")
 @click.option("--secret", "secrets", multiple=True, metavar="NAME", help="Pass a variable on, and never show it.")

@@ -6,7 +6,7 @@ from typing import Literal, TypedDict
 Kind = Literal[
     "exception", "exit_code", "signal", "out_of_memory", "cuda_out_of_memory", "nccl_timeout", "disk_eviction",
     "timeout", "data_loader", "agent_lost", "peer_lost", "stopped", "store", "packages", "debugger",
-    "stalled", "pod_deleted", "preempted", "drained", "suspended", "node_lost", "stale_import", "resized",
+    "stalled", "pod_deleted", "preempted", "drained", "suspended", "node_lost", "stale_import", "resized", "updated",
     "image_pull", "no_python", "missing_reference", "refused", "start_timeout", "gang_deleted",
     "hardware", "node_check",
 ]  # fmt: skip
@@ -61,6 +61,7 @@ ADVICE: dict[Kind, str] = {
     "hardware": "Check the node's GPUs with `nvidia-smi -q` and `dmesg`, or have it drained. Then resume.",
     "node_check": "Mend the check or the node, then resume. The check runs in a shell, with the task's code.",
     "resized": "Resume the run.",
+    "updated": "Resume the run.",
     "image_pull": "Check the image's name and tag, and image_pull_secrets for a private registry.",
     "no_python": "Use an image with Python 3.10 or later, or name its interpreter with executable=. If the image's "
     "ENTRYPOINT sets Python up, keep it with use_entrypoint=True.",

@@ -10,14 +10,16 @@ Line = tuple[float, str, str]  # time, "stdout" or "stderr", text
 
 
 class _Event(TypedDict):
-    kind: Literal["notice", "waiting", "started", "output", "restarting", "finished", "reused", "caught", "debugger"]
+    kind: Literal[
+        "notice", "waiting", "started", "output", "restarting", "finished", "reused", "caught", "debugger", "held"
+    ]
 
 
 class Event(_Event, total=False):
     """Something that a person watching a run is told. Its `kind` says which of the other fields it has.
 
     notice: text. waiting: task, text. started: task, attempt, nodes. output: task, rank, lines, is_bar.
-    restarting: task, verdict, wait. finished, reused and caught: task, verdict.
+    restarting: task, verdict, wait. finished, reused and caught: task, verdict. held: task, verdict, until.
     debugger: task, attempt, text; a rank waits in the debugger, and no terminal watches it.
     """
 
@@ -30,6 +32,7 @@ class Event(_Event, total=False):
     nodes: list[str]
     verdict: Verdict
     wait: float
+    until: float  # a time
 
 
 Emit = Callable[[Event], None]

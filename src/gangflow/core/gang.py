@@ -23,9 +23,7 @@ class StoreAddress(_StoreAddress, total=False):
     settings: dict[str, str]  # S3's region, encryption and CA bundle, by the setting's name
 
 
-class FailurePolicy(TypedDict):
-    """When a task's attempt is given up, and how often another is made."""
-
+class _FailurePolicy(TypedDict):
     retries: int
     wait: float | None  # seconds between retries; None backs off from no wait at all
     disruptions: int
@@ -37,6 +35,12 @@ class FailurePolicy(TypedDict):
     keep_warm: float  # seconds that agents wait for another task, with no launcher
     pdb: bool  # an uncaught exception opens the debugger
     debugger_wait: float  # seconds that a rank in the debugger waits for a terminal
+
+
+class FailurePolicy(_FailurePolicy, total=False):
+    """When a task's attempt is given up, and how often another is made."""
+
+    hold: float  # seconds that its agents are kept after its last failure
 
 
 class Project(TypedDict):
@@ -93,6 +97,7 @@ class Program(_Program, total=False):
     """What a fork server loads. Tasks with equal programs can share one."""
 
     layout: Layout | None
+    version: int  # of a script's code, which each `gangflow update` raises
 
 
 class RendezvousSpec(TypedDict):

@@ -118,6 +118,7 @@ class Verdict(_Verdict, total=False):
 
     usage: Usage  # only a leader that saw the attempt to its end knows it
     restored: Restored
+    version: int  # of a script's code, once it has had an update
     placement: Placed  # only in pods, and not for a first attempt that succeeds
     timing: Timing
 
@@ -134,6 +135,8 @@ class Start(_Start, total=False):
     slots: list[int]  # by rank: the slot that it was given to; only a gang's leader writes it
     waiting: float  # seconds, for agents; only a leader that keeps a `Timing` writes it
     leader: dict[str, str]  # how to reach the leader, unless it has rank 0
+    code: Ref  # the package that its pods run
+    version: int  # of a script's code
 
 
 def leader_of(start: Start) -> dict[str, str]:
@@ -257,6 +260,40 @@ class ScriptOptions(TypedDict):
     salt: str
     plain: dict[str, str]  # by option
     digests: dict[str, str]  # of the options that may hold secrets
+
+
+class Source(TypedDict):
+    """Where a script's files are, and the rules that choose them. Relative paths start at `folder`."""
+
+    host: str
+    folder: str
+    root: str | None  # the folder that pods have a copy of; None for a local run
+    file: str | None
+    include: list[str]
+    exclude: list[str]
+    durable: list[str]
+    projects: list[str]
+    imported: list[str]
+    requirements: str | None
+    packages: str  # a digest of what that file asks for
+
+
+class CodeVersion(TypedDict):
+    """A script's code, as its launcher or one `gangflow update` has found it."""
+
+    number: int
+    user: str
+    source: Source
+    code: Ref | None  # a local run packs none, unless it may be held
+    included: Ref | None
+    changes: str  # since the version before, in words
+
+
+class Hold(TypedDict):
+    """That a task's agents are kept after its last failure."""
+
+    attempt: int
+    until: float  # a time
 
 
 class Pins(TypedDict):

@@ -44,3 +44,5 @@ class Script(NamedTuple):
     """Nodes that are kept ready to take a lost one's place."""
     node_check: str | None = None
     """A shell line that must succeed on each node before it is used."""
+    hold: float | str | None = None
+    """How long to keep the gang after its last failure, for `gangflow exec` and `gangflow update`."""

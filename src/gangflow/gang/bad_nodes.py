@@ -9,6 +9,7 @@ Here a *node* is a machine, and a *pod's number* is its place in an attempt, whi
 3. If other ranks now fail on that node, while those that moved do not, the gang *leaves* it. Its attempts are excused.
 4. Otherwise the fault has followed the rank, and nothing moves again before the next checkpoint.
 5. If the gang leaves a node and fails in the same way elsewhere, with no checkpoint between, the node is cleared.
+6. An update of the code clears the suspects, as their failures may have been the old code's.
 """
 
 import re
@@ -79,6 +80,7 @@ def judge(verdicts: Sequence[Verdict], have_saved: Sequence[bool]) -> Judgement:
     for verdict, has_saved in zip(verdicts, have_saved, strict=True):
         cause = verdict["cause"]
         placement = verdict.get("placement")
+        history.note_version(verdict.get("version", 0))
         if has_saved or not cause:
             history.note_progress(placement)
         if cause and placement and placement["failed"]:
@@ -93,9 +95,17 @@ class _History:
         self.left: dict[str, list[int]] = {}
         self.move: Move | None = None
         self.checkpoints = 0
+        self._version = 0  # of the code
         self._rows: dict[str, list[_Failure]] = {}  # by node, the last failures in a row
         self._unconfirmed: dict[str, _Failure] = {}  # by node that was left since the last checkpoint, its last failure
         self._has_moved = False  # since the last checkpoint, and since a node was last left
+
+    def note_version(self, version: int) -> None:
+        if version != self._version:
+            self._version = version
+            self.move = None
+            self._rows = {}
+            self._has_moved = False
 
     def note_progress(self, placement: Placed | None) -> None:
         self.checkpoints += 1

@@ -72,6 +72,15 @@ def wait_before_next(verdicts: Sequence[Verdict], policy: FailurePolicy) -> floa
     return min(2.0**doublings, LONGEST_BACKOFF)
 
 
+def hold_left(verdicts: Sequence[Verdict], policy: FailurePolicy, now: float) -> float:
+    """Return for how many more seconds the agents of a task that is over are kept. `now` is the time."""
+    cause = verdicts[-1]["cause"]
+    if not cause or cause["kind"] in ("stopped", "suspended"):
+        return 0
+    passed = max(now - verdicts[-1]["time"], 0)
+    return max(policy.get("hold", 0) - passed, 0)
+
+
 def may_be_caught(verdict: Verdict) -> bool:
     """Return whether `@catch` applies. It does not if the step could not start or be stored, or forbade a retry."""
     cause = verdict["cause"]

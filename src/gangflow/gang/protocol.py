@@ -124,6 +124,7 @@ class CodeRequest(TypedDict):
     """Send what differs between the task's code and the code that this pod has."""
 
     call: Literal["code"]
+    code: Ref  # the task's, which an update may have replaced
     have: dict[str, str]  # digests, by file
 
 

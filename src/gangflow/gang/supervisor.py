@@ -21,6 +21,7 @@ import collections
 import contextlib
 import json
 import sys
+import time
 from collections.abc import AsyncIterator
 
 from gangflow.core import debug, secrets, wire
@@ -46,6 +47,7 @@ from gangflow.gang.backends.base import (
 )
 from gangflow.gang.connection import ChannelToLeader, heartbeat
 from gangflow.gang.supervisor_calls import GangCalls
+from gangflow.store import code_versions
 from gangflow.store.runs import RunRecords, new_verdict
 
 MAX_STARTUP_FAILURES = 3  # deaths of one slot's agent with no attempt in between
@@ -192,8 +194,10 @@ class GangSupervisor:
         has_succeeded = bool(verdicts) and verdicts[-1]["cause"] is None
         if self._failure and not has_succeeded:
             return new_verdict(self._task_spec, NO_ATTEMPT, cause=self._failure)
-        if policy.wait_before_next(verdicts, self._task_spec["policy"]) is None:
-            return verdicts[-1]
+        updated = await asyncio.to_thread(code_versions.newest, self._records, self._task_spec)
+        if policy.wait_before_next(verdicts, updated["policy"]) is None:
+            can_hold = cause["kind"] != "suspended" and not self._is_broken()
+            return None if can_hold and policy.hold_left(verdicts, updated["policy"], time.time()) else verdicts[-1]
         self._log("attempt %d is left to the next leader", len(verdicts))
         if len(verdicts) > self._announced:
             self._on_event({"kind": "restarting", "task": self._task, "verdict": verdicts[-1], "wait": 0})

@@ -79,10 +79,7 @@ class GangCalls:
         target = Target(wanted, request["platform"], self._allocation.is_code_shipped)
         return await asyncio.to_thread(locks.answer, self._records, target, emit)
 
-    async def _code_changes(self, request: protocol.CodeRequest) -> protocol.CodeChanges | wire.ErrorReply:
+    async def _code_changes(self, request: protocol.CodeRequest) -> protocol.CodeChanges:
         from gangflow.gang.agent import workspace  # zipfile is slow to import
 
-        code = self._task_spec["program"]["code"]
-        if not code:
-            return wire.error_reply("The task has no code package.")
-        return await asyncio.to_thread(workspace.changes, Blobs(self._records.store), code, request["have"])
+        return await asyncio.to_thread(workspace.changes, Blobs(self._records.store), request["code"], request["have"])

@@ -20,10 +20,10 @@ from typing import NamedTuple, Protocol
 
 from gangflow.core import debug
 from gangflow.core.events import Emit, Event, Watch
-from gangflow.core.records import End, Run
+from gangflow.core.records import End, Hold, Run
 from gangflow.core.settings import Settings
 from gangflow.exception import StoreError
-from gangflow.runner import launch, lifecycle, waits
+from gangflow.runner import holds, launch, lifecycle, waits
 from gangflow.store import fetching, lookup, runs
 from gangflow.store.base import Store
 from gangflow.store.lease import Lease, StillDriven, newest_lease, seems_alive
@@ -132,6 +132,7 @@ class Status(NamedTuple):
     state: State
     tasks: list[str]
     waits_for: str  # if its state is WAITING
+    holds: dict[str, Hold]  # by task
 
 
 def has_lost_owner(records: RunRecords) -> bool:
@@ -186,7 +187,8 @@ def status(records: RunRecords) -> Status | None:
         return None
     state, reason = state_and_reason(records)
     tasks = [] if state.has_ended else list(records.open_attempts())
-    return Status(records, run, state, tasks, reason)
+    is_driven = state in (State.RUNNING, State.WAITING)
+    return Status(records, run, state, tasks, reason, holds.of_run(records) if is_driven else {})
 
 
 def statuses(store: Store, with_ended: bool, warn: Callable[[str], None]) -> list[Status]:
@@ -221,6 +223,7 @@ def stop(
     """
     had_ended = records.end() is not None
     tasks = [] if had_ended else list(records.open_attempts())
+    was_held = not had_ended and bool(holds.of_run(records))
     records.stop_request.claim({"time": time.time()})
     _wait_for_launcher(records)
     if remove_pods:
@@ -230,7 +233,7 @@ def stop(
         asyncio.run(launch.clear(records, settings, emit))
     lifecycle.end_unattended(records)
     state = state_of(records)
-    return StopResult(not had_ended and state is State.STOPPED, state, tasks)
+    return StopResult(was_held or (not had_ended and state is State.STOPPED), state, tasks)
 
 
 def _wait_for_launcher(records: RunRecords) -> None:

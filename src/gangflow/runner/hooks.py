@@ -48,7 +48,7 @@ class Hooks(NamedTuple):
         step = gangs.plan.steps[gangs.plan.graph.end]
         gang = gangs.of(Task(step.node, TASK, (), [], 1), 0, [])
         gang.assignment.update({"step": TASK, "work": {"hooks": occasion, "secrets": step.options.get("secrets")}})
-        gang.assignment["policy"].update({"retries": 0, "timeout": None, "stall_timeout": None})
+        gang.assignment["policy"].update({"retries": 0, "timeout": None, "stall_timeout": None, "hold": 0})
         if step.pod:
             import dataclasses  # a local run does not pay for the import
 

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from gangflow.core.aio import cancel
 from gangflow.core.events import Emit, Watch
-from gangflow.core.gang import Gang, Role
+from gangflow.core.gang import Gang, Role, TaskSpec
 from gangflow.core.records import End, Run, Verdict
 from gangflow.core.settings import Settings
 from gangflow.gang.backends import registry
@@ -14,6 +15,7 @@ from gangflow.gang.backends.base import Backend, BackendContext, heartbeat_timeo
 from gangflow.gang.backends.local.spawner import AgentSpawner
 from gangflow.gang.backends.registry import BackendType
 from gangflow.gang.supervisor import run_gang
+from gangflow.runner import holds
 from gangflow.runner.lifecycle import Afterwards, end_unattended, supervise
 from gangflow.runner.waits import Waits
 from gangflow.store.lease import Lease
@@ -53,6 +55,7 @@ class Launch:
         self._context = BackendContext(records, settings, self.emit, spawner, owner)
         self._backends: dict[BackendType, Backend] = {registry.LOCAL: registry.LOCAL.create(self._context)}
         self._running: dict[asyncio.Task[Verdict], BackendType] = {}
+        self._holdable: dict[str, TaskSpec] = {}  # by task
         self._is_leaving = False
 
     async def run(
@@ -81,6 +84,8 @@ class Launch:
     async def run_gang(self, gang: Gang) -> Verdict:
         """Run a task on its back end, and return its last verdict."""
         await self._hold_if_leaving()
+        if gang.assignment["policy"].get("hold"):
+            self._holdable[gang.assignment["task"]] = gang.assignment
         chosen = self._type_for(gang)
         running = asyncio.create_task(
             run_gang(gang, self._backends[chosen], self.records, self.emit, self._heartbeat_timeout, self._watch)
@@ -91,6 +96,10 @@ class Launch:
         finally:
             del self._running[running]
             await self._hold_if_leaving()
+
+    def failing_if_held(self) -> AbstractContextManager[None]:
+        """Return the context for the run's work, in which a hold that is cut short raises its task's failure."""
+        return holds.failing_with_true_cause(self.records, self._holdable)
 
     def dismiss(self, gang: Gang) -> None:
         """Remove the agents that an earlier launcher has left for a task which turns out to be over."""

@@ -83,6 +83,15 @@ def plan_steps(
     return Plan(graph, steps, list(dict.fromkeys(notices)))
 
 
+def with_hold(plan: Plan, seconds: float) -> Plan:
+    """Return the plan with a hold after each failure that would end the run, which one under `@catch` does not."""
+    steps = dict(plan.steps)
+    for name, step in plan.steps.items():
+        if seconds and "catch" not in step.options:
+            steps[name] = step._replace(policy={**step.policy, "hold": seconds})
+    return plan._replace(steps=steps)
+
+
 def _plan_step(node: Node, chosen: options.Options, settings: Settings, local: bool, notices: list[str]) -> StepPlan:
     """Check a step's options, and return its plan but for its packages."""
     pod = None

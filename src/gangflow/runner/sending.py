@@ -25,13 +25,14 @@ class Sending:
 
     def __init__(self, request: Request, editables: Editables) -> None:
         self._editables = editables
-        self.package = choose(request._replace(imported=editables.paths()))
+        self.imported = editables.paths()
+        self.package = choose(request._replace(imported=self.imported))
 
     def store(self, records: RunRecords, pods: Sequence["Pod"], listener: Listener) -> tuple[Ref, Layout]:
         """Store the files. Return the code package, and the layout of the files in pods."""
         package = self.package
-        total = _total(package.included.values())
-        for text in (*_cautions(package, _MAX_NAMED), *_lack_of_disk(total, pods)):
+        total = total_size(package.included.values())
+        for text in (*cautions(package), *_lack_of_disk(total, pods)):
             listener.emit({"kind": "notice", "text": text})
         with listener.progress("Sending the included files", total) as advance:
             stored = upload.store(records, package, self._editables, advance)
@@ -43,8 +44,8 @@ class Sending:
         package = self.package
         lines = [f"Would send {_summary(package)}"]
         for files, note in ((package.code, ""), (package.included, "  (--include)")):
-            lines += [f"{size_text(files[path].size):>9}  {_shown(path)}{note}" for path in sorted(files)]
-        return "\n".join([*lines, *_cautions(package, len(package.credentials))])
+            lines += [f"{size_text(files[path].size):>9}  {shown(path)}{note}" for path in sorted(files)]
+        return "\n".join([*lines, *cautions(package, len(package.credentials))])
 
 
 def _summary(package: Package) -> str:
@@ -65,10 +66,11 @@ def _what(choice: Choice, file: str | None) -> str:
     return " and ".join(named) or str(file)
 
 
-def _cautions(package: Package, most: int) -> list[str]:
+def cautions(package: Package, most: int = _MAX_NAMED) -> list[str]:
+    """Return what to say of the exclusions that match nothing, and of the credentials that stay behind."""
     texts = [f"--exclude {text} matches nothing that would be sent." for text in package.idle_exclusions]
     if package.credentials:
-        names = ", ".join(map(_shown, package.credentials[:most]))
+        names = ", ".join(map(shown, package.credentials[:most]))
         if len(package.credentials) > most:
             names += f" and {len(package.credentials) - most} more, which --dry-run lists"
         texts.append(f"Left out as keys or credentials: {names}. --include FILE sends one, through the store.")
@@ -84,13 +86,14 @@ def _lack_of_disk(total: int, pods: Sequence["Pod"]) -> list[str]:
 
 
 def _amount(files: dict[str, File]) -> str:
-    return f"{len(files):,} {'file' if len(files) == 1 else 'files'}, {size_text(_total(files.values()))}"
+    return f"{len(files):,} {'file' if len(files) == 1 else 'files'}, {size_text(total_size(files.values()))}"
 
 
-def _total(files: Iterable[File]) -> int:
+def total_size(files: Iterable[File]) -> int:
     return sum(file.size for file in files)
 
 
-def _shown(path: str) -> str:
+def shown(path: str) -> str:
+    """Return a path as a message has it: from the working folder, and with nothing that moves the cursor."""
     name = os.path.relpath(path)
     return name if name.isprintable() else ascii(name)

@@ -10,6 +10,7 @@ A task's verdict comes from the first of these that has one:
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -43,7 +44,7 @@ async def run_flow(launch: Launch, gangs: Gangs, max_workers: int) -> None:
         launch.is_taken_over,
         renews_budgets=launch.is_attended,
     )
-    with _explaining(records, gangs.layout, launch.is_attended):
+    with _explaining(records, gangs.layout, launch.is_attended), launch.failing_if_held():
         await Walk(gangs.plan.graph, tasks.perform).run()
 
 
@@ -97,6 +98,8 @@ class Tasks:
                 return done
             # A task that failed for good while no launcher watched is caught, or else gets its budget afresh.
             is_spent = policy.wait_before_next(own, step.policy) is None
+            if is_spent and not self._renews_budgets and policy.hold_left(own, step.policy, time.time()):
+                is_spent = False  # its gang is still held
             earlier = [records.id for records in self._history.runs_for(task.node.name)]
             gang = self._gangs.of(task, len(own) if is_spent else 0, earlier)
             has_catch = "catch" in step.options

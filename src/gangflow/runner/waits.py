@@ -20,6 +20,8 @@ class Waits:
     def emit(self, event: Event) -> None:
         if event["kind"] == "waiting":
             self.reason = event["text"]
+        elif event["kind"] == "held":
+            self.reason = "it has failed, and is held"
         elif event["kind"] not in _UNRELATED:
             self.reason = ""
         self._emit(event)

@@ -105,6 +105,16 @@ class RunRecords:
     def sent(self) -> RecordFolder[shapes.SentBlobs]:
         return self._folder("sent")
 
+    @property
+    def code_versions(self) -> RecordFolder[shapes.CodeVersion]:
+        """A script's: that of its launcher, which is number 0, and one for each update."""
+        return self._folder("code")
+
+    @property
+    def holds(self) -> RecordFolder[shapes.Hold]:
+        """The latest of each task that has been held."""
+        return self._folder("holds")
+
     # The run's objects in a cluster.
 
     @property
@@ -335,6 +345,8 @@ class RunRecords:
             start = self.start(task, len(verdicts)).require()
             attempt_spec = resized(spec, len(start["members"]) // spec["nproc"])
             verdict = new_verdict(attempt_spec, len(verdicts), cause=_with_rank_of_slot(cause, start))
+            if start.get("version"):  # the spec may be from before an update
+                verdict["version"] = start["version"]
             timing = self._last_timing(task, start)
             if timing:
                 verdict["timing"] = timing
@@ -396,7 +408,7 @@ def new_verdict(
     bystanders: list[Cause] | None = None,
 ) -> Verdict:
     """Make an attempt's verdict. `results` is by rank, and only that of each node's first rank is kept."""
-    return {
+    verdict: Verdict = {
         "attempt": attempt,
         "time": time.time(),
         "results": [(results or {}).get(rank) for rank in range(0, spec["size"], spec["nproc"])],
@@ -405,6 +417,9 @@ def new_verdict(
         "lineage": spec["lineage"],
         "made_by": spec["run"],
     }
+    if spec["program"].get("version"):
+        verdict["version"] = spec["program"]["version"]
+    return verdict
 
 
 def new_run_id() -> str:

@@ -113,6 +113,8 @@ class Board:
             task.attempt = event["verdict"]["attempt"] + 1
             task.see([Rank()] * len(task.ranks), now)
             task.waits_for = f"it restarts after {event['wait']:g} s" if event["wait"] else ""
+        elif event["kind"] == "held":
+            task.waits_for = "it has failed, and is held"
         elif event["kind"] == "caught":
             self.step_of(task.name).caught += 1
 

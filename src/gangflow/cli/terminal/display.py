@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gangflow.cli.terminal import holding
 from gangflow.cli.terminal.held import HeldEvents
 from gangflow.cli.terminal.progress import Draw
 from gangflow.cli.terminal.report import headline
@@ -119,6 +120,8 @@ class Terminal:
             if self._quiet:  # or the run would seem to hang
                 write("stderr", f"[{task}] {plain(event['text'])}\n")
             self._say(f"[{task}] {plain(event['text'])}", moment, "yellow")
+        elif kind == "held":
+            self._say_held(event, moment)
         elif kind == "waiting":
             if self._waiting.get(task) != event["text"] and not is_in_view:
                 self._waiting[task] = event["text"]
@@ -176,6 +179,15 @@ class Terminal:
                     found += ["", *lines(step, goodput)]
         return found
 
+    def _say_held(self, event: Event, moment: float) -> None:
+        """Say so even with `--quiet`, which would otherwise leave a failed run silent for the whole hold."""
+        heading = f"{clock(moment)} [{event['task']}] {_progress(event)}"
+        for line in [heading, *holding.commands(self._records, event["task"], event["verdict"]).splitlines()]:
+            if self._live:
+                self._live.say(line, "yellow")
+            else:
+                write("stderr", f"{_styled(line, fg='yellow')}\n")
+
     def _notice(self, text: str, moment: float) -> None:
         if text not in self._noticed:
             self._noticed.add(text)
@@ -203,7 +215,11 @@ def _progress(event: Event) -> str:
         return "Done." if event["kind"] == "finished" else f"Reused from run {verdict['made_by']}."
     if cause["kind"] == "resized":
         return f"Attempt {verdict['attempt'] + 1} ends after a checkpoint, as {cause['message']}."
-    if event["kind"] == "caught":
+    if cause["kind"] == "updated":
+        return f"Attempt {verdict['attempt'] + 1} was stopped for the update. Restarting."
+    if event["kind"] == "held":
+        outlook = f"It is {holding.until(event['until'])}"
+    elif event["kind"] == "caught":
         outlook = "@catch lets the flow go on"
     else:
         outlook = f"Restarting in {event['wait']:g} s" if event["wait"] else "Restarting"

@@ -3,12 +3,12 @@
 import os
 import shlex
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gangflow.cli.terminal.text import name_ranks
 from gangflow.core import main_file
 from gangflow.core.causes import Cause
-from gangflow.core.records import End, Report, Run
+from gangflow.core.records import End, Run
 
 _FATES = {"stopped": "stopped by gangflow", "peer_lost": "lost the connection to a peer"}
 
@@ -35,7 +35,8 @@ def ending(run: Run, end: End, script: str | None = None, seconds: float | None 
     where = f" in step '{report['step']}'{task}" if is_flow else ""
     commands = [*([f"Resume: {resume}"] if resume else []), f"Output: gangflow logs {name}"]
     next_steps = "\n  ".join([f"Next: {report['advice']}", *commands])
-    return "\n\n".join([f"Run {name} failed{where}{attempts}.", _details(report), next_steps])
+    about = details(report["cause"], report["bystanders"], report["size"])
+    return "\n\n".join([f"Run {name} failed{where}{attempts}.", about, next_steps])
 
 
 def exit_code(end: End) -> int:
@@ -68,14 +69,14 @@ def _what(cause: Cause) -> str:
     return raised if cause["kind"] == "exception" else f"{kind}: {raised}"
 
 
-def _details(report: Report) -> str:
-    cause = report["cause"]
+def details(cause: Cause, bystanders: Sequence[Cause], size: int) -> str:
+    """Return the indented lines that say which rank has failed, where and why. `size` is that of the gang."""
     places = [f"{key} {cause.get(key)}" for key in ("node", "pod") if key in cause]
     where = ", ".join([cause["role"], *places] if "role" in cause else places)
     lines = []
-    if report["size"] > 1 and "rank" in cause:
+    if size > 1 and "rank" in cause:
         place = f" ({where})" if where else ""
-        lines.append(f"First to fail: rank {cause['rank']} of {report['size']}{place}")
+        lines.append(f"First to fail: rank {cause['rank']} of {size}{place}")
     elif where:
         lines.append(f"Where: {where}")
     lines.append(f"Cause: {_what(cause)}")
@@ -84,7 +85,7 @@ def _details(report: Report) -> str:
     elif "traceback" in cause:
         lines += ["", cause["traceback"]]
     fates: dict[str, list[int]] = {}
-    for other in report["bystanders"]:
+    for other in bystanders:
         fate = _FATES.get(other["kind"], f"failed too ({other['kind'].replace('_', ' ')})")
         fates.setdefault(fate, []).append(other["rank"])
     if fates:

@@ -56,6 +56,7 @@ class Disk:
         self._ending = _UNKNOWN
         self._fetching: str | None = None  # the cut, while this disk is a spare's
         self._cuts = 0
+        self._generation = 0  # of the code that the node knows
         self._uploads = 0  # under way
         self._clock_offset = 0.0
         self.owes_last_part = False
@@ -170,6 +171,9 @@ class Disk:
             place = Place(number, self._shared, cwd or os.getcwd(), POD_CODE if cwd else None)
             self._node = await asyncio.to_thread(Node, task_spec["work"]["durable"], place, records, self._pids)
             self._task_spec = task_spec
+        elif self._generation != self._services.code.generation:
+            await asyncio.to_thread(self._node.note_given, self._services.code.updated_paths())
+        self._generation = self._services.code.generation
         return self._node
 
     async def _restore(self, message: protocol.RestoreRequest, task_spec: TaskSpec) -> protocol.DiskRestored:

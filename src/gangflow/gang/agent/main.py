@@ -239,6 +239,7 @@ class Agent:
                 if process:
                     await process.stops.serve_terminal(client.switch_to("a terminal"), request)
             case "get_task_environment":
+                process = self._member.last_process
                 if process:
                     environment = {**os.environ, **process.environment}
                     client.send({"op": "task_environment", "environment": environment, "cwd": process.cwd})

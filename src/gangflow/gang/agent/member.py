@@ -48,6 +48,7 @@ class Member:
         self.leader: LeaderConnection | None = None
         self.lead: protocol.Lead | None = None  # who that leader is, unless it is this agent
         self.process: TaskProcess | None = None
+        self.last_process: TaskProcess | None = None  # which may have ended, for `exec` into a held task
         self.is_terminating = False
         self.is_dismissed = False
         self.has_lost_leader = False
@@ -138,6 +139,7 @@ class Member:
                 self._known_task = self._task_spec
                 self._last_rank = protocol.attempt_id(self._task_spec, message["attempt"]), message["rank"]
                 self.process = TaskProcess(self._config, self._services, leader, message, self.changes)
+                self.last_process = self.process
                 self._background.start(self._run(self.process, leader))
             case "go":
                 if self.process:

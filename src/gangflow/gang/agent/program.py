@@ -13,6 +13,7 @@ from gangflow.gang.connection import RpcClient
 from gangflow.gang.forkserver.server import Python
 from gangflow.gang.protocol import CodeChanges, CodeRequest, PackagesReady
 from gangflow.store.blobs import Blobs
+from gangflow.store.location import RELAY
 from gangflow.store.runs import RunRecords
 
 
@@ -23,6 +24,8 @@ class CodeFolder:
         self._host = config.host
         self._rpc = rpc
         self._loop = asyncio.get_running_loop()
+        self._versions: dict[str, int] = {}  # of the last task's code, by that task
+        self.generation = 0  # as `provide` returned it last
 
     def working_folder(self, program: Program) -> str | None:
         """Return the working folder of shipped code, or None if the task runs in the launcher's."""
@@ -45,8 +48,23 @@ class CodeFolder:
         from gangflow.gang.agent import workspace  # zipfile is slow to import
 
         name = f"{records}/{task['task']}"
+        version = task["program"].get("version", 0)
+        if version < self._versions.get(name, 0):  # a new leader has not yet read of the task's updates
+            return self.generation
+        self._versions = {name: version}
         layout = task["program"].get("layout")
-        return await asyncio.to_thread(workspace.prepare, Blobs(records.store), code, layout, name, self._fetch)
+        durable = [folder["name"] for folder in task["work"]["durable"]["folders"]] if "durable" in task["work"] else []
+        blobs = Blobs(records.store)
+        self.generation = await asyncio.to_thread(
+            workspace.prepare, blobs, code, layout, name, self._fetch, durable, task["store"] == RELAY
+        )
+        return self.generation
+
+    def updated_paths(self) -> set[str]:
+        """Return the files and folders that the task's updates have written or removed."""
+        from gangflow.gang.agent import workspace  # zipfile is slow to import
+
+        return workspace.updated_paths()
 
     def aliases(self) -> list[str]:
         """Return the links that lead from paths of the launcher's machine to the files here."""

@@ -110,6 +110,11 @@ class Layout:
                         found[name] = stamp
         return found
 
+    def listed(self, paths: Collection[str]) -> dict[str, Stamp | None]:
+        """Return what a listing has for each of these absolute paths that lies in a folder, by its name."""
+        listing = self.listing()
+        return {name: listing.get(name) for name in map(self.name, paths) if name}
+
     def link_entry(self, name: str) -> Entry:
         """Describe a link. An absolute one into a folder is stored by name, since the next disk has it elsewhere."""
         target = os.readlink(self.path(name))

@@ -9,7 +9,7 @@ At most one batch is pinned at a time, and a new `pin` drops it. Times that leav
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypedDict
 
 from gangflow.core import debug
@@ -120,6 +120,13 @@ class Node:
         self._begin_others(attempt)
         debug.log("restored the cut %s, and fetched %d bytes for it", name, fetched)
         return fetched, notices
+
+    def note_given(self, paths: Collection[str]) -> None:
+        """Record that an update has written or removed these, so that they are not taken for the script's work."""
+        with self._lock:
+            self.roots.note_given(paths)
+        if self.others:
+            self.others.note_given(paths)
 
     def look(self) -> Status:
         with self._lock:

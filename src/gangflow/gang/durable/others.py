@@ -50,6 +50,17 @@ class Others:
         if self._watcher:
             self._watcher.close()
 
+    def note_given(self, paths: Collection[str]) -> None:
+        """Take these paths as they are now for part of the code, unless the script's own version is stored."""
+        with self._lock:
+            for name, stamp in self._layout.listed(paths).items():
+                if name in self._stored and self._stored[name].entry:
+                    continue
+                if stamp:
+                    self._stored[name] = Stored(stamp, None)
+                else:
+                    self._stored.pop(name, None)
+
     def note_stop(self) -> None:
         with self._lock:
             self._tracker.note_stop()

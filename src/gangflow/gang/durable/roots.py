@@ -66,6 +66,14 @@ class Roots:
         """Return the names that were here before the script, and are stored only if the script changes them."""
         return {name for name in self._given if self._has_others_files(self._root(name))}
 
+    def note_given(self, paths: Collection[str]) -> None:
+        """Take these paths as they are now for what was here before the script."""
+        for name, stamp in self.layout.listed(paths).items():
+            if stamp:
+                self._given[name] = stamp
+            else:
+                self._given.pop(name, None)
+
     def contended(self) -> list[str]:
         """Return the local folders in which another run has been seen at work."""
         self._contended.update(name for name, lock in self._locks.items() if not _is_only_holder(lock))

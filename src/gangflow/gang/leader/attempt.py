@@ -125,8 +125,13 @@ class Attempt:
 
     def grow(self, nodes: int) -> None:
         """End the attempt so that the next can use that many nodes, unless it is about to end anyway."""
-        if not self._is_over() and not self._findings.overdue and self._ranks.all_in(RankState.RUNNING):
-            self._findings.halted = {"kind": "resized", "message": f"the gang grows to {nodes} nodes"}
+        if self._ranks.all_in(RankState.RUNNING):
+            self.interrupt({"kind": "resized", "message": f"the gang grows to {nodes} nodes"})
+
+    def interrupt(self, cause: Cause) -> None:
+        """Stop the ranks with their grace period, unless the attempt is ending for a reason of its own."""
+        if not self._is_over() and not self._findings.overdue:
+            self._findings.halted = cause
             self._changes.notify()
 
     # What the members say and do.

@@ -159,7 +159,9 @@ class Cutter:
             await self._take_last_cut(None)
             self._last_parts.clear()
         excused = policy.judge_nodes(self._verdicts).excused
-        state = history.choose(ledger.states, [each for each in self._verdicts if each["attempt"] not in excused])
+        since = self._task_spec["policy"]["since"] if self._task_spec["program"].get("version") else 0
+        of_this_code = self._verdicts[since:]  # older code's failures say nothing of a save
+        state = history.choose(ledger.states, [each for each in of_this_code if each["attempt"] not in excused])
         ledger.build_on(state)
         last_seen = max((each.cut["time"] for each in ledger.states), default=0)
         cut = state.name if state else None

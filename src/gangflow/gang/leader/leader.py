@@ -35,11 +35,13 @@ from gangflow.gang.leader.attempt import Attempt
 from gangflow.gang.leader.calls import MemberCalls
 from gangflow.gang.leader.channel import Channel, LauncherCommand
 from gangflow.gang.leader.membership import MemberReport, Membership, Slot
+from gangflow.gang.leader.mending import Mending
 from gangflow.gang.leader.nodes import NodeGuard
 from gangflow.gang.leader.placement import Place, Placement, describe_change
 from gangflow.gang.leader.preloading import Preloader
 from gangflow.gang.leader.timing import Timer
 from gangflow.gang.policy import explain_futility, is_last_try, wait_before_next
+from gangflow.store import code_versions
 from gangflow.store.location import RELAY
 from gangflow.store.runs import RunRecords, new_verdict
 
@@ -71,6 +73,7 @@ class Leader:
         self._nodes: NodeGuard  # of that task
         self._placement: Placement
         self._attempt: Attempt | None = None
+        self._mending: Mending | None = None
         self._replacing: dict[str, asyncio.Task[protocol.Ok]] = {}  # by agent
         self._is_working = False
         self._is_halted = False
@@ -266,8 +269,7 @@ class Leader:
     def _accept(self, task_spec: TaskSpec) -> None:
         """Begin a task, unless one is under way."""
         if self._is_working:
-            if self._task_spec and _identity(task_spec) != _identity(self._task_spec):
-                # A leader that replaces another may first have heard of the gang's last task.
+            if self._task_spec and _follows(task_spec, self._task_spec):
                 debug.log("the task %s has to wait for %s", task_spec["task"], self._task_spec["task"])
                 self._next_task_spec = task_spec
             return
@@ -310,7 +312,11 @@ class Leader:
 
     async def _work(self, task_spec: TaskSpec) -> None:
         try:
-            verdict = await self._run_attempts(task_spec, await self._services.store.records(task_spec))
+            records = await self._services.store.records(task_spec)
+            self._mending = Mending(task_spec, records, self._services.store, self._channel, self._changes)
+            await self._mending.catch_up()
+            with self._mending.watching(self._interrupt_attempt):
+                verdict = await self._run_attempts(task_spec, records, self._mending)
         except StoreError as error:
             debug.log("the task %s cannot go on without its store: %s", task_spec["task"], error)
             verdict = new_verdict(task_spec, NO_ATTEMPT, cause={"kind": "store", "message": str(error)})
@@ -323,21 +329,24 @@ class Leader:
                 self._accept(self._next_task_spec)
         self._changes.notify()
 
-    async def _run_attempts(self, task_spec: TaskSpec, records: RunRecords) -> Verdict | None:
+    async def _run_attempts(self, task_spec: TaskSpec, records: RunRecords, mending: Mending) -> Verdict | None:
         """Return the task's last verdict, or None if that is left to the next leader."""
-        policy = task_spec["policy"]
         lost: Cause = _PREDECESSOR_LOST if self._config.is_flexible else {**_PREDECESSOR_LOST, "rank": 0}
         verdicts = await self._services.store.call(records.abandon_open_attempt, task_spec, lost)
         announced = len(verdicts)
-        if self._config.host.is_isolated and wait_before_next(verdicts, policy) is not None:
+        task_spec = self._newest(verdicts)
+        if self._config.host.is_isolated and wait_before_next(verdicts, task_spec["policy"]) is not None:
             if verdicts:
                 self._preloader.on_restart()  # so that this pod loads while it waits for the others
             await first_of(self._clean_pods(task_spec), self._changes.until(self._is_interrupted))
         await self._nodes.begin(records, verdicts)
         while True:
-            wait = wait_before_next(verdicts, policy)
+            wait = wait_before_next(verdicts, self._newest(verdicts)["policy"])
             if wait is None:
-                return verdicts[-1]
+                has_hold = await mending.hold(verdicts, lambda: self._is_interrupted() or self._next_task_spec)
+                if mending.has_update and not self._is_halted:
+                    continue
+                return None if has_hold and self._is_terminating else verdicts[-1]
             debug.log("attempt %d is due in %g s; absent slots: %s", len(verdicts), wait, self.membership.absent()[:8])
             if len(verdicts) > announced and not self._is_halted:
                 task = task_spec["task"]
@@ -347,7 +356,7 @@ class Leader:
                 if wait or not self._placement.has_enough():
                     self._preload([slot for slot in self.membership.all() if not slot.is_terminating])
             self._nodes.leave_bad_nodes()
-            await self._changes.until(self._is_interrupted, wait)
+            await self._changes.until(lambda: self._is_interrupted() or mending.has_update, wait)
             await self._until_placed(len(verdicts))
             if self._nodes.failure:
                 return new_verdict(task_spec, NO_ATTEMPT, cause=self._nodes.failure)
@@ -356,7 +365,7 @@ class Leader:
             if self._is_terminating:
                 debug.log("this leader is ending, and leaves attempt %d to its successor", len(verdicts))
                 return None
-            verdict = await self._run_attempt(task_spec, records, verdicts)
+            verdict = await self._run_attempt(self._newest(verdicts), records, verdicts)
             if not verdict:
                 debug.log("this leader was given up for lost: attempt %d is another's", len(verdicts))
                 self.terminate()
@@ -408,7 +417,7 @@ class Leader:
         if self._nodes.move:
             self._attempt.least_settling = _MOVED_SETTLING_SECONDS
         debug.log("attempt %d begins; its slots, by rank: %s", start["attempt"], start["slots"])
-        claim = self._services.store.call(records.begin, task, start)
+        claim = self._services.store.call(records.begin, task, code_versions.with_code(start, task_spec))
         growing = []
         if cutter and len(places) < sizes_of(task_spec).most:
             growing.append(self._background.start(self._grow(self._attempt, len(places), timer, cutter)))
@@ -443,6 +452,19 @@ class Leader:
                 await cutter.until_at_rest()
             if self._placement.count() > nodes:
                 attempt.grow(self._placement.count())
+
+    def _newest(self, verdicts: list[Verdict]) -> TaskSpec:
+        """Return the task with the code that its next attempt gets."""
+        assert self._mending
+        self._task_spec = self._mending.task_spec(len(verdicts))
+        self._preloader.use(self._task_spec)
+        if verdicts and verdicts[-1].get("version", 0) != code_versions.number_of(self._task_spec):
+            self._nodes.forget_move()
+        return self._task_spec
+
+    def _interrupt_attempt(self, cause: Cause) -> None:
+        if self._attempt:
+            self._attempt.interrupt(cause)
 
     def _is_interrupted(self) -> bool:
         return self._is_halted or self._is_terminating or bool(self._nodes.failure)
@@ -487,7 +509,8 @@ class Leader:
         statuses = [slot.status for slot in self.membership.all()]
         is_busy = any(status.get("busy") for status in statuses)
         is_blocked = any(status.get("blocked") for status in statuses)
-        return is_busy and not is_blocked
+        is_held = bool(self._mending and self._mending.is_held)
+        return is_held or (is_busy and not is_blocked)
 
     def _patience(self) -> float:
         if not self._task_spec or self._is_working:
@@ -497,6 +520,15 @@ class Leader:
         if self._task_spec["store"] == RELAY:
             return self._config.patience
         return min(self._config.patience, _LINGER_SECONDS)
+
+
+def _follows(new: TaskSpec, present: TaskSpec) -> bool:
+    """Whether a task has to run after the present one.
+
+    A leader that replaces another may first have heard of the gang's last task. And a launcher that resumes a held task
+    gives it a new budget.
+    """
+    return _identity(new) != _identity(present) or new["policy"]["since"] > present["policy"]["since"]
 
 
 def _identity(task_spec: TaskSpec) -> tuple[str, str]:

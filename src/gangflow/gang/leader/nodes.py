@@ -113,6 +113,10 @@ class NodeGuard:
             if await self._record(node, why):
                 self._channel.notice(f"The gang leaves the node {node}: {why}. That costs no retries.")
 
+    def forget_move(self) -> None:
+        """Leave the ranks where they are, as the code that failed there has been updated."""
+        self._judgement = self._judgement._replace(move=None)
+
     def leave_bad_nodes(self) -> None:
         """Have the pods on bad nodes replaced. Call it between attempts."""
         self._leave(slot for slot in self._membership.all() if self._is_bad(slot.node))

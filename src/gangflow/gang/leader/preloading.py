@@ -56,6 +56,10 @@ class Preloader:
             self._send_fetch(slot)
         self._spares = spares
 
+    def use(self, task_spec: TaskSpec) -> None:
+        """Go on with the same task, whose code may have been updated."""
+        self._task_spec = task_spec
+
     def on_restart(self) -> None:
         """Let new agents start a standby before any notes have come, since an earlier attempt has been made."""
         assert self._task_spec

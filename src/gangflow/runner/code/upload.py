@@ -30,11 +30,7 @@ def store(
     """
     blobs = Blobs(records.store)
     code = blobs.write([package.archive()])
-    sizes = {package.name(path): file.size for path, file in package.included.items()}
-    try:
-        index = included.upload(records, package.root, sizes, on_progress) if sizes else None
-    except OSError as error:
-        raise listing.unreadable(error) from None
+    index = store_included(records, package, on_progress)
     stayed = left_out.store(blobs, _left_out(package, editables))
     included.keep(records, [code, stayed])
     layout: Layout = {
@@ -47,6 +43,15 @@ def store(
         "left_out": stayed,
     }
     return code, layout
+
+
+def store_included(records: RunRecords, package: Package, on_progress: Callable[[int], None]) -> Ref | None:
+    """Store the files of `--include`, and return their index if there are any."""
+    sizes = {package.name(path): file.size for path, file in package.included.items()}
+    try:
+        return included.upload(records, package.root, sizes, on_progress) if sizes else None
+    except OSError as error:
+        raise listing.unreadable(error) from None
 
 
 def _aliases(package: Package) -> dict[str, str]:

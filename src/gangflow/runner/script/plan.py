@@ -75,12 +75,15 @@ class ScriptPlan:
         self._secrets = {name: _secret(name, script.env) for name in script.secrets}
         debug.hide(self._secrets.values())
         debug_log.hide_credentials(self._options["environment"].get("vars", {}))
-        self._include = _listed(script.include)
-        included_paths(self._include)  # a local run refuses a wrong name too
-        self._packages: Packages | None = None
+        self.hold = _parsed("--hold", values.duration, script.hold or 0)
+        self.include = _listed(script.include)
+        self.exclude = _listed(script.exclude)
+        included_paths(self.include)  # a local run refuses a wrong name too
+        self.packages: Packages | None = None
         self._projects = editables.NONE
         if script.requirements:
-            self._packages, self._projects = with_projects(from_requirements(Path(script.requirements)))
+            self.packages, self._projects = with_projects(from_requirements(Path(script.requirements)))
+        self.project_folders = [project.folder for project in self._projects.projects]
         self.folders = ScriptFolders(script, self.roles)
 
     @property
@@ -91,8 +94,7 @@ class ScriptPlan:
         """Return the request for the files that the pods need."""
         from gangflow.runner.code.code_package import Request  # a local run does not pay for the import
 
-        projects = [project.folder for project in self._projects.projects]
-        return Request(self.file, self._include, _listed(self._script.exclude), self.folders.paths, projects)
+        return Request(self.file, self.include, self.exclude, self.folders.paths, self.project_folders)
 
     def editables(self) -> editables.Editables:
         """Return the editable installs of the Python that would run the command here, and of the requirements file."""
@@ -127,7 +129,7 @@ class ScriptPlan:
                 "path": "",
                 "code": run["code"] if is_shipped else None,
                 "environment": environment,
-                "packages": self._packages,
+                "packages": self.packages,
                 "layout": layout,
             },
             "policy": plan.policy_of(self._options, pod, self._settings),
@@ -142,6 +144,8 @@ class ScriptPlan:
             assignment["spares"] = self._spares
         if self._nodes and self._is_elastic:
             assignment["elastic"] = list(self._nodes)
+        if self.hold:
+            assignment["policy"]["hold"] = self.hold
         about = {"flow_name": run["flow"], "run_id": run["id"], "user": run["user"]}
         return Gang(self.roles, assignment, about, self._secrets)
 
@@ -150,7 +154,7 @@ class ScriptPlan:
         return [plan.resource_request(role.name, role.replicas, role.pod, resources) for role in self.roles]
 
     def lock_packages(self, records: RunRecords, emit: Emit) -> None:
-        lock_ahead([(self._packages, role) for role in self.roles], records, emit)
+        lock_ahead([(self.packages, role) for role in self.roles], records, emit)
 
     def place_in_pods(self, path: Path) -> str:
         """Return where the script lies in a package that has no layout, and so holds only the script's folder."""
@@ -169,7 +173,7 @@ class ScriptPlan:
         if not layout:
             return command
         line = " ".join(command)
-        for path in (path for path in included_paths(self._include) if path in line):
+        for path in (path for path in included_paths(self.include) if path in line):
             there = os.path.normpath(os.path.join(layout["root"], layout["folder"], os.path.relpath(path)))
             pattern = re.compile(rf"(?:^|(?<==)){re.escape(path)}(?=/|$)")
             command = [there.join(pattern.split(word)) for word in command]

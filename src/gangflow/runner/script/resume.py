@@ -120,8 +120,8 @@ def differences(records: RunRecords, script: Script, roles: Sequence[Role]) -> l
         before = recorded["plain"].get(name, value)
         if before != value:
             found.append(f"{name} was {before}, and is now {value}")
-    for name, digest in _digests(script, roles, recorded["salt"]).items():
-        if recorded["digests"].get(name, digest) != digest:
+    for name, present in _digests(script, roles, recorded["salt"]).items():
+        if recorded["digests"].get(name, present) != present:
             found.append(f"{name} changed")
     return found
 
@@ -158,10 +158,11 @@ def _digests(script: Script, roles: Sequence[Role], salt: str) -> dict[str, str]
     }
     for role in roles:
         private[_pod_option("pod_overlay", role, roles)] = role.pod and role.pod.pod_overlay
-    return {name: _digest(value, salt + name) if value else "" for name, value in private.items()}
+    return {name: digest(value, salt + name) if value else "" for name, value in private.items()}
 
 
-def _digest(value: object, salt: str) -> str:
+def digest(value: object, salt: str) -> str:
+    """Return a digest that shows a change of the value, and from which a secret in it cannot be guessed."""
     data = json.dumps(value, sort_keys=True, default=str).encode()
     return hashlib.scrypt(data, salt=salt.encode(), n=1 << 14, r=8, p=1, dklen=_DIGEST_BYTES).hex()
 

@@ -22,9 +22,10 @@ from gangflow.runner.api import Listener
 from gangflow.runner.code.left_out import explaining
 from gangflow.runner.launch import Launch
 from gangflow.runner.lifecycle import Failed, new_run
-from gangflow.runner.script import resume
+from gangflow.runner.script import resume, source
 from gangflow.runner.script.folders import ScriptFolders
 from gangflow.runner.script.plan import ScriptPlan
+from gangflow.store import code_versions
 from gangflow.store.lease import Lease
 from gangflow.store.location import open_checked
 from gangflow.store.runs import RunRecords
@@ -79,6 +80,9 @@ class ScriptRun:
             self.run["code"], layout = sending.store(self.records, pods, listener)
         plan.lock_packages(self.records, listener.emit)
         self.gang = plan.gang(self.run, self.address, layout)
+        source.record(self.records, self.run, self.script, plan, sending, layout)
+        if self._lease:  # these files are newer than any update of the run
+            self.gang.assignment["program"]["version"] = self.records.code_versions.last_number()
 
     def prepare(self, listener: Listener, resources: contextlib.ExitStack) -> None:
         # First, since it forks this process, and the store starts threads.
@@ -102,7 +106,8 @@ class ScriptRun:
 
 async def run_script(launch: Launch, gang: Gang, folders: ScriptFolders | None = None) -> None:
     """Run a script's gang, and bring back the output of its `folders`. Raises `Failed` if it fails for good."""
-    with explaining(launch.records, gang.assignment["program"].get("layout"), is_launcher=launch.is_attended):
+    layout = gang.assignment["program"].get("layout")
+    with explaining(launch.records, layout, is_launcher=launch.is_attended), launch.failing_if_held():
         await _run_gang(launch, gang, folders)
 
 
@@ -111,7 +116,8 @@ async def _run_gang(launch: Launch, gang: Gang, folders: ScriptFolders | None) -
     assignment = gang.assignment
     loop = asyncio.get_running_loop()
     verdicts = await asyncio.to_thread(records.verdicts, assignment["task"])
-    if launch.is_attended and policy.wait_before_next(verdicts, assignment["policy"]) is None:
+    updated = await asyncio.to_thread(code_versions.newest, records, assignment) if verdicts else assignment
+    if launch.is_attended and policy.wait_before_next(verdicts, updated["policy"]) is None:
         assignment["policy"]["since"] = len(verdicts)  # it failed for good with no launcher, and gets a new budget
 
     def say(text: str) -> None:

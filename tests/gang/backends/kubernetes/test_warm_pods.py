@@ -196,7 +196,7 @@ def test_only_changed_files_are_shipped(tmp_path):
     archive = tmp_path / "old.zip"
     archive.write_bytes(archives.pack(old))
     blobs = Blobs(FolderStore(str(tmp_path)))
-    reply = workspace.changes(blobs, blobs.write([archives.pack(new)]), workspace._digests(zipfile.ZipFile(archive)))
+    reply = workspace.changes(blobs, blobs.write([archives.pack(new)]), workspace.digests(zipfile.ZipFile(archive)))
     assert zipfile.ZipFile(BytesIO(reply["body"])).namelist() == ["added.py", "changed.py"]
     updated = zipfile.ZipFile(BytesIO(workspace._updated(archive, reply)))
     assert {name: updated.read(name) for name in updated.namelist()} == new

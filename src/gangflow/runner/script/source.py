@@ -1,0 +1,74 @@
+"""Records how a script's files were chosen, so that `gangflow update` can choose them again by the same rules."""
+
+import os
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gangflow.core.debug import ignoring
+from gangflow.core.gang import Layout, Packages
+from gangflow.core.records import CodeVersion, Run, Source
+from gangflow.core.script import Script
+from gangflow.exception import GangflowError
+from gangflow.runner.script import resume
+from gangflow.runner.script.plan import ScriptPlan
+from gangflow.store.blobs import Blobs
+from gangflow.store.runs import RunRecords
+
+if TYPE_CHECKING:
+    from gangflow.runner.code.code_package import Request
+    from gangflow.runner.sending import Sending
+
+
+def record(
+    records: RunRecords, run: Run, script: Script, plan: ScriptPlan, sending: "Sending | None", layout: Layout | None
+) -> None:
+    """Record version 0 of the code. A local run packs its files only if it may be held, since that takes time."""
+    source: Source = {
+        "host": socket.gethostname(),
+        "folder": os.getcwd(),
+        "root": sending.package.root if sending else None,
+        "file": str(plan.file) if plan.file else None,
+        "include": plan.include,
+        "exclude": plan.exclude,
+        "durable": plan.folders.paths,
+        "projects": plan.project_folders,
+        "imported": sending.imported if sending else [],
+        "requirements": script.requirements and os.fspath(script.requirements),
+        "packages": digest_of(plan.packages, records),
+    }
+    code = run["code"]
+    if not sending and plan.hold:
+        from gangflow.runner.code.code_package import choose
+
+        with ignoring(GangflowError):  # a local run needs no package, however large its folder is
+            code = Blobs(records.store).write([choose(request_of(source)).archive()])
+    version: CodeVersion = {
+        "number": 0,
+        "user": run["user"],
+        "source": source,
+        "code": code,
+        "included": layout["included"] if layout else None,
+        "changes": "",
+    }
+    records.code_versions[0].create(version)
+
+
+def request_of(source: Source) -> "Request":
+    """Return the request for the source's files. A local run reads what `--include` names in place."""
+    from gangflow.runner.code.code_package import Request  # a local run does not pay for the import
+
+    is_local = source["root"] is None
+    return Request(
+        Path(source["file"]) if source["file"] else None,
+        include=[] if is_local else source["include"],
+        exclude=source["exclude"] + source["include"] if is_local else source["exclude"],
+        durable=source["durable"],
+        projects=source["projects"],
+        imported=source["imported"],
+    )
+
+
+def digest_of(packages: Packages | None, records: RunRecords) -> str:
+    """Return a digest of what is to be installed. It is one that hides a token in a URL."""
+    return resume.digest(packages, salt=records.id) if packages else ""
