@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import json
 import sys
+import time
 
 from gangflow.core import records, wire
 from gangflow.core.gang import Gang, Role, sizes_of, slot_count
@@ -39,6 +40,7 @@ _POLICY = {
     "since": 0,
     "timeout": None,
     "stall_timeout": None,
+    "hang_after": 0,
     "start_timeout": 60,
     "grace": GRACE,
     "keep_warm": 0,
@@ -100,6 +102,9 @@ class MemoryStore:
 
     def get(self, key):
         return self._values.get(key)
+
+    def exists(self, key):
+        return key in self._values
 
     def create(self, key, data):
         if self.is_broken:
@@ -246,7 +251,7 @@ class _Peer:
 
 
 class Member(_Peer):
-    """An agent that does as its test says. It answers `clean_pod` and `get_stack` by itself."""
+    """An agent that does as its test says. It answers `clean_pod`, `get_stack` and `get_sample` by itself."""
 
     def __init__(self, world, slot, process=None):
         super().__init__(world, process)
@@ -266,6 +271,11 @@ class Member(_Peer):
         self.is_busy = False
         self.is_blocked = False
         self.memory = None
+        self.condition = ""
+        self.collectives = None  # it has a process group once this is a number
+        self.trace = None
+        self.arrivals = []
+        self.clock_lead = 0
 
     @property
     def orders(self):
@@ -389,6 +399,9 @@ class Member(_Peer):
 
     def _heartbeat(self):
         status = {"progress": self.progress, "busy": self.is_busy, "blocked": self.is_blocked}
+        status["condition"] = self.condition
+        if self.collectives is not None:
+            status |= {"collectives": self.collectives, "time": time.time() + self.clock_lead}
         if self.memory:
             status["memory"] = self.memory
         return {"op": "heartbeat", "status": status}
@@ -401,6 +414,8 @@ class Member(_Peer):
                 self._send("node_checked", code=self.check_code, output="its output")
             case "get_stack" if self.stack is not None:
                 self._send("stack", rank=self.rank, text=self.stack)
+            case "get_sample" if self.stack is not None:
+                self._send_sample(message)
             case "prepare":
                 self.last_task = message["task_spec"]
                 self.rank = message["rank"]
@@ -410,6 +425,17 @@ class Member(_Peer):
                 self.on_go()
             case "stop":
                 self.on_stop()
+
+    def _send_sample(self, request):
+        process = {"rank": self.rank, "condition": self.condition, "stack": self.stack, "trace": self.trace}
+        groups = {"gloo:0/0": {"size": self.last_task["size"], "times": self.arrivals}}
+        self._send(
+            "sample",
+            id=request["id"],
+            processes=[] if self.collectives is None else [process],
+            stack=self.stack if request["wants_stack"] else "",
+            arrivals=[{"rank": self.rank, "groups": groups, "cost": 0.03}] if request["arrivals"] else [],
+        )
 
     def on_prepare(self, attempt):
         """This and the three below are for a member that acts by itself."""

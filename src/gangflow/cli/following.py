@@ -11,7 +11,7 @@ from gangflow.cli.terminal.display import Terminal
 from gangflow.cli.terminal.text import Printer
 from gangflow.core import values
 from gangflow.core.debug import ignoring
-from gangflow.core.events import Event
+from gangflow.core.events import Event, alert_text
 from gangflow.core.task_ids import split_task_id, step_name
 from gangflow.runner import event_log, holds
 from gangflow.runner.api import State, owner_waits, state_of
@@ -128,6 +128,7 @@ class Follower:
         if not self._is_owned:
             yield from _implied(self._records, self._events)
             yield from _held(self._records, self._events)
+            yield from _alerts(self._records, self._events)
             return
         for moment, event in event_log.unseen(self._records, self._events):
             step = self._about["graph"]["steps"].get(step_name(event.get("task", "")), {})
@@ -144,6 +145,15 @@ def _held(records: RunRecords, seen: set[str]) -> Iterator[tuple[float, Event]]:
             seen.add(name)
             verdict = records.verdict(task, hold["attempt"]).require()
             yield verdict["time"], {"kind": "held", "task": task, "verdict": verdict, "until": hold["until"]}
+
+
+def _alerts(records: RunRecords, seen: set[str]) -> Iterator[tuple[float, Event]]:
+    """Yield a notice for each alert whose kind and ranks are new for its task."""
+    for task, alert in records.present_alerts():
+        key = f"{task} {alert['kind']} {alert['ranks']}"
+        if key not in seen:
+            seen.add(key)
+            yield alert["time"], {"kind": "notice", "task": task, "text": alert_text(alert)}
 
 
 def _implied(records: RunRecords, seen: set[str]) -> Iterator[tuple[float, Event]]:

@@ -113,16 +113,20 @@ def ps(everything: bool, as_json: bool, **where: Any) -> None:
     for status in statuses:
         for task, hold in status.holds.items():
             click.echo(f"\n{holding.summary(status.records, task, hold)}")
+        for task, alert in status.alerts:
+            click.echo(f"\n{status.records} {report.alert(task, alert)}")
 
 
 def _row(status: api.Status) -> dict[str, Any]:
     run = status.run
     state = status.state.value
     row = {"run": str(status.records), "state": state, "user": run["user"], "time": run["time"], "tasks": status.tasks}
+    if status.alerts:
+        row["alerts"] = [{"task": task, **alert} for task, alert in status.alerts]
     return row | {"waits_for": status.waits_for} if status.waits_for else row
 
 
-def _cells(run: str, state: str, user: str, tasks: list[str], waits_for: str = "", **row: float) -> list[str]:
+def _cells(run: str, state: str, user: str, tasks: list[str], waits_for: str = "", **row: Any) -> list[str]:
     return [run, state, user, local_time(row["time"]), _some_of(tasks) or waits_for]
 
 
@@ -153,7 +157,8 @@ def why(run: str | None, as_json: bool, **where: Any) -> None:
         click.echo("\n\n".join(holding.explanation(records, *each) for each in holds.of_run(records).items()))
     else:
         how = f"is waiting: {reason}" if state is api.State.WAITING else "is still running."
-        click.echo("\n".join([f"Run {records} {how}", *api.owner_waits(records)]))
+        alerts = [report.alert(task, alert) for task, alert in records.present_alerts()]
+        click.echo("\n".join([f"Run {records} {how}", *api.owner_waits(records), *alerts]))
     for each in left:
         click.echo(f"Task {each['task']} has left the node {each['node']}: {each['why']}.")
 

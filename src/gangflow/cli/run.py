@@ -81,6 +81,7 @@ class _RunCommand(click.Command):
 @click.option("--retries", "--max-restarts", "--max_restarts", type=int, default=0, help="Restarts after a failure.")
 @click.option("--hold", metavar="DURATION", help="Keep the gang this long after its last failure, for exec and update.")
 @click.option("--timeout", metavar="DURATION", help="Of each attempt, as in 90, 30m or 2h.")
+@click.option("--stall-timeout", metavar="DURATION", help="Restart when training makes no progress for this long.")
 @click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="Set a variable, or pass one of yours on.")
 @click.option("--secret", "secrets", multiple=True, metavar="NAME", help="Pass a variable on, and never show it.")
 @click.option("--requirements", metavar="FILE", help="Add these packages over those of the image.")

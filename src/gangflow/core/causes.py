@@ -6,6 +6,7 @@ from typing import Literal, TypedDict
 Kind = Literal[
     "exception", "exit_code", "signal", "out_of_memory", "cuda_out_of_memory", "nccl_timeout", "disk_eviction",
     "timeout", "data_loader", "agent_lost", "peer_lost", "stopped", "store", "packages", "debugger",
+    "collective_timeout", "collective_mismatch", "deadlock",
     "stalled", "pod_deleted", "preempted", "drained", "suspended", "node_lost", "stale_import", "resized", "updated",
     "image_pull", "no_python", "missing_reference", "refused", "start_timeout", "gang_deleted",
     "hardware", "node_check",
@@ -35,6 +36,12 @@ class Cause(_Cause, total=False):
 
 NO_RETRY = 202  # the exit code by which a task forbids another attempt, as in Metaflow
 AGENT_DONE = "gangflow's agent is done"  # the termination message of a container whose agent exits with 0
+# The rank that reports one of these is seldom the one to blame.
+COLLECTIVE_FAILURES = ("nccl_timeout", "collective_timeout", "collective_mismatch")
+_SAME_ORDER = (
+    "Every rank must make the same collectives in the same order. Look for one under an `if`, or in a loop whose "
+    "length differs between ranks."
+)
 ADVICE: dict[Kind, str] = {
     "exception": "Fix the error, then resume.",
     "exit_code": "Something ended the process before the step returned. Read its last output, then resume.",
@@ -42,6 +49,9 @@ ADVICE: dict[Kind, str] = {
     "out_of_memory": "The step needs more memory: raise memory= in @resources or @kubernetes, or hold less at once.",
     "cuda_out_of_memory": "Lower the batch size, use mixed precision, or ask for a GPU with more memory.",
     "nccl_timeout": "A rank never joined a collective, or the network failed. NCCL_DEBUG=INFO shows which.",
+    "collective_timeout": "See what kept that rank away. If it was only slow, raise timeout= in init_process_group.",
+    "collective_mismatch": _SAME_ORDER,
+    "deadlock": _SAME_ORDER,
     "disk_eviction": "The step needs more disk: raise disk= in @resources or @kubernetes, or write to a volume claim.",
     "timeout": "Raise @timeout if the work is just slow. If one rank's stack differs, the others were waiting for it.",
     "data_loader": "Give the DataLoader's workers more memory or more shared_memory, or use fewer of them.",
@@ -82,7 +92,7 @@ _OPTIONS_OF_SCRIPTS = {
     "@retry(disruptions=...)": "GANGFLOW_DISRUPTIONS",
     "@retry": "--retries",
     "@timeout": "--timeout",
-    "stall_timeout": "GANGFLOW_STALL_TIMEOUT",
+    "stall_timeout": "--stall-timeout",
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple, TypedDict
 
 from gangflow.core.metrics import Progress
-from gangflow.core.records import Verdict
+from gangflow.core.records import Alert, Verdict
 
 Line = tuple[float, str, str]  # time, "stdout" or "stderr", text
 
@@ -18,8 +18,9 @@ class _Event(TypedDict):
 class Event(_Event, total=False):
     """Something that a person watching a run is told. Its `kind` says which of the other fields it has.
 
-    notice: text. waiting: task, text. started: task, attempt, nodes. output: task, rank, lines, is_bar.
-    restarting: task, verdict, wait. finished, reused and caught: task, verdict. held: task, verdict, until.
+    notice: text, and task if it is an alert. waiting: task, text. started: task, attempt, nodes.
+    output: task, rank, lines, is_bar. restarting: task, verdict, wait. finished, reused and caught: task, verdict.
+    held: task, verdict, until.
     debugger: task, attempt, text; a rank waits in the debugger, and no terminal watches it.
     """
 
@@ -41,7 +42,8 @@ Emit = Callable[[Event], None]
 class Rank(NamedTuple):
     """What one rank is doing just now."""
 
-    state: str = "waiting"  # then loading, ready, running, saving, done; or debugger, failed, stopping, stopped
+    # Then loading, ready, running, saving, done; or debugger, slow, awaited, failed, stopping, stopped.
+    state: str = "waiting"
     node: str = ""
     bar: str = ""  # a line that it keeps rewriting
     uploaded: int = 0  # bytes, of an upload that is under way
@@ -55,6 +57,11 @@ Watch = Callable[[str, list[Rank]], None]
 def watching_seconds(size: int) -> float:
     """Return how often a gang says what its ranks are doing."""
     return 0.25 + size / 1000
+
+
+def alert_text(alert: Alert) -> str:
+    """Return the notice of an alert."""
+    return f"{alert['kind'].capitalize()}: {alert['text']}."
 
 
 def gap(moment: float, count: int, reason: str) -> Line:

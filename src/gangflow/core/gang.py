@@ -30,6 +30,7 @@ class _FailurePolicy(TypedDict):
     since: int  # attempts before this one belong to an earlier launcher's budget
     timeout: float | None
     stall_timeout: float | None
+    hang_after: float  # seconds for which a gang must stand still to be called hung; with 0 it is not watched
     start_timeout: float
     grace: float
     keep_warm: float  # seconds that agents wait for another task, with no launcher
@@ -189,6 +190,11 @@ def resized(task_spec: TaskSpec, nodes: int) -> TaskSpec:
         return task_spec
     roles = dict.fromkeys(rendezvous["roles"], nodes)
     return {**task_spec, "size": nodes * task_spec["nproc"], "framework": {**rendezvous, "roles": roles}}
+
+
+def is_watched_for_hangs(assignment: TaskSpec) -> bool:
+    """Return whether gangflow looks for the task's hangs and stragglers. An ordinary step waits for no other rank."""
+    return bool(assignment["framework"] and assignment["policy"]["hang_after"])
 
 
 def roles_by_rank(assignment: TaskSpec) -> list[str]:

@@ -5,11 +5,12 @@ import os
 PACKAGE = os.path.dirname(os.path.dirname(__file__))  # a folder, or in a pod a place inside a zip file
 IMPORT_ROOT = os.path.dirname(PACKAGE)  # the entry of `sys.path` that leads to it
 _SITES = frozenset({"site-packages", "dist-packages"})
+PROBE_COPY = "_gangflow_probe.py"  # the name of `gang/hangs/probe.py` in a script's Python
 
 
 def is_ours(file: str) -> bool:
     """Return whether the file is part of gangflow's source."""
-    return file.startswith(PACKAGE + os.sep)
+    return file.startswith(PACKAGE + os.sep) or file.endswith(os.sep + PROBE_COPY)
 
 
 def is_installed(path: str) -> bool:

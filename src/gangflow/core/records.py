@@ -157,6 +157,25 @@ def first_timing(start: Start) -> Timing:
     }
 
 
+AlertKind = Literal["hang", "straggler"]
+
+
+class Alert(TypedDict):
+    """Something that holds a running gang up."""
+
+    kind: AlertKind
+    ranks: list[int]  # that are to blame; none if that is not known
+    text: str
+    time: float  # when the text was true
+
+
+class AttemptAlerts(TypedDict):
+    """A task's present alerts. They lapse when their attempt has a verdict."""
+
+    attempt: int
+    alerts: list[Alert]
+
+
 RunKind = Literal["flow", "script", "manifest"]
 
 

@@ -46,3 +46,5 @@ class Script(NamedTuple):
     """A shell line that must succeed on each node before it is used."""
     hold: float | str | None = None
     """How long to keep the gang after its last failure, for `gangflow exec` and `gangflow update`."""
+    stall_timeout: float | str | None = None
+    """The gang is restarted when training has made no progress for this long."""

@@ -27,6 +27,7 @@ DEFAULTS = {
     "STALL_TIMEOUT": "",
     "PDB": "false",
     "DEBUGGER_WAIT": "10m",
+    "HANG_AFTER": "60s",
     "HEARTBEAT_TIMEOUT": "10s",
     "RELAY_TIMEOUT": "1h",
     "DEFAULT_DATASTORE": "local",

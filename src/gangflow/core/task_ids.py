@@ -12,6 +12,7 @@ A script's one task is named after the script, and a manifest's tasks after its 
 """
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 EXIT_HOOK = "_exit_hook"  # the task of a flow's exit hooks; no step can have this name
@@ -81,3 +82,18 @@ def indices_of(text: str) -> tuple[int, ...]:
 def sort_key(task_id: str) -> list[str]:
     """Return a key that sorts `train-2` before `train-10`. It also takes the names of pods."""
     return [part.zfill(9) if part.isdecimal() else part for part in task_id.split("-")]
+
+
+def name_ranks(ranks: Iterable[int], most_spans: int | None = None) -> str:
+    """Name ranks, as in `ranks 0-2, 5`. Those that need more spans than allowed are counted."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    spans = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:most_spans])
+    more = len(ordered) - sum(map(len, runs[:most_spans]))
+    noun = "ranks" if len(ordered) > 1 else "rank"
+    return f"{noun} {spans} +{more}" if more else f"{noun} {spans}"

@@ -18,15 +18,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gangflow.core.causes import Cause, Kind, describe_memory, forbids_retry
+from gangflow.core.causes import ADVICE, COLLECTIVE_FAILURES, Cause, Kind, describe_memory, forbids_retry
 from gangflow.core.gang import FailurePolicy
 from gangflow.core.records import NO_ATTEMPT, Verdict
 from gangflow.gang import bad_nodes
 from gangflow.gang.protocol import MemberStatus
 
-# These are no fault of the user's code, so they have a budget apart from @retry.
+STALLS = frozenset({"stalled", "deadlock"})
 _OUR_OWN = frozenset({"stale_import", "resized"})
-DISRUPTIONS = _OUR_OWN | {"pod_deleted", "preempted", "drained", "suspended", "node_lost", "stalled", "stopped"}
+# A restart may well get past these, so they have a budget apart from @retry.
+DISRUPTIONS = STALLS | _OUR_OWN | {"pod_deleted", "preempted", "drained", "suspended", "node_lost", "stopped"}
 _UNCAUGHT = ("store", "packages", "stopped")
 LONGEST_BACKOFF = 60.0
 _FUTILE_STALLS = 3
@@ -105,7 +106,8 @@ def explain_futility(verdict: Verdict, earlier: Sequence[Verdict], policy: Failu
     if not cause or stalls < _FUTILE_STALLS:
         return verdict
     message = f"{cause['message']}; {stalls} attempts in a row have stalled at the same place, with no new checkpoint"
-    return {**verdict, "cause": {**cause, "message": message, "advice": _FUTILE_ADVICE}}
+    advice = _FUTILE_ADVICE if cause["kind"] == "stalled" else ADVICE[cause["kind"]]
+    return {**verdict, "cause": {**cause, "message": message, "advice": advice}}
 
 
 def new_checkpoints(verdicts: Sequence[Verdict]) -> list[bool]:
@@ -134,7 +136,7 @@ def _spent(verdicts: Sequence[Verdict], policy: FailurePolicy) -> _Spent:
         cause = verdicts[attempt]["cause"]
         if not cause:
             continue
-        place = _place(cause.get("stacks", {})) if cause["kind"] == "stalled" else None
+        place = _place(cause.get("stacks", {})) if cause["kind"] in STALLS else None
         if has_saved:
             failures = 0
             disruptions = 0
@@ -175,6 +177,8 @@ _PATTERNS: dict[Kind, str] = {
     "cuda_out_of_memory": r"CUDA (error: )?out of memory|HIP out of memory|CUDA_ERROR_OUT_OF_MEMORY"
     r"|CUBLAS_STATUS_ALLOC_FAILED",
     "nccl_timeout": r"Watchdog caught collective operation timeout|ProcessGroupNCCL's watchdog got stuck",
+    "collective_timeout": r"Timed out waiting \d+ms for (send|recv) operation to complete",
+    "collective_mismatch": r"op\.preamble\.length <= op\.nbytes",
     "peer_lost": r"Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError|ncclRemoteError"
     r"|remote process exited|NCCL communicator was aborted|Connection was likely closed",
 }
@@ -193,8 +197,14 @@ def recognise(cause: Cause, evidence: str, in_gang: bool) -> Cause:
     return cause
 
 
-def settling_time(causes: Sequence[Cause]) -> float:
-    """Return how long to listen before stopping the other ranks: longer while only bystanders have spoken."""
+def settling_time(causes: Sequence[Cause], has_collectives: bool = False) -> float:
+    """Return how long to listen before stopping the other ranks: longer while only bystanders have spoken.
+
+    A collective that goes wrong fails on all who wait in it, and a script's rank says so only once it has exited. The
+    ranks that are left after that are those that never came.
+    """
+    if has_collectives and all(cause["kind"] in ("peer_lost", *COLLECTIVE_FAILURES) for cause in causes):
+        return 3.0
     return 0.6 if all(cause["kind"] == "peer_lost" for cause in causes) else 0.05
 
 
@@ -213,7 +223,7 @@ def _innocence(cause: Cause) -> int:
         return 4
     if cause.get("late"):
         return 3
-    if cause["kind"] == "nccl_timeout":
+    if cause["kind"] in COLLECTIVE_FAILURES:
         return 2
     if cause["kind"] == "data_loader":
         return 0  # the rank has raised, but its worker was killed

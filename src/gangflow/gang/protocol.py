@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from gangflow.gang.agent.envs import Platform
     from gangflow.gang.durable.node import LastPart, Part
     from gangflow.gang.durable.tracker import Status
+    from gangflow.gang.hangs.samples import Condition, ProcessArrivals, ProcessSample
 
 # What a task is to do.
 
@@ -491,6 +492,9 @@ class MemberStatus(TypedDict, total=False):
     progress: int  # grows with output, checkpoints and cuts
     busy: bool
     blocked: bool  # it waits for the launcher
+    condition: "Condition"  # of a gang's rank
+    collectives: int  # changes whenever they move; absent unless a process has a group and has used it
+    time: float  # by its clock, if it has `collectives`
 
 
 class LeaderHeartbeat(TypedDict):
@@ -649,6 +653,15 @@ class GetStack(TypedDict):
     op: Literal["get_stack"]
 
 
+class GetSample(TypedDict):
+    """Send a `Sample` of the task's processes."""
+
+    op: Literal["get_sample"]
+    id: int
+    arrivals: int  # how many each process is to send; with 0 they send their states
+    wants_stack: bool  # even if it has no process group, so that this takes a signal
+
+
 class FetchFromPeer(TypedDict):
     """Send your obstore bundle, in a `PeerBundle`, for a member that lacks it."""
 
@@ -691,6 +704,7 @@ LeaderToMember = (
     | Alarm
     | Stop
     | GetStack
+    | GetSample
     | FetchFromPeer
     | DiskCall
     | LeaveDebugger
@@ -848,6 +862,16 @@ class Metrics(TypedDict):
     body: bytes  # the points, as `store/metrics/columns.py` encodes them
 
 
+class Sample(TypedDict):
+    """The answer to the `GetSample` with this id."""
+
+    op: Literal["sample"]
+    id: int
+    processes: "list[ProcessSample]"
+    stack: str  # of a task that has no such processes
+    arrivals: "list[ProcessArrivals]"
+
+
 class Failed(TypedDict):
     """The task has failed. Its processes may still run."""
 
@@ -892,7 +916,7 @@ class DiskTooLarge(TypedDict):
     name: str
 
 
-RankReport = Ready | Saving | Lingering | Activity | Checkpointed | InDebugger | Metrics | Failed | Done
+RankReport = Ready | Saving | Lingering | Activity | Checkpointed | InDebugger | Metrics | Sample | Failed | Done
 DiskReport = DiskReply | DiskStatus | DiskNotice | DiskTooLarge
 MemberToLeader = (
     Hello

@@ -82,13 +82,15 @@ def from_dump(dump: str, redactor: redaction.Redactor) -> str:
     """Rewrite what `faulthandler` wrote as tracebacks read: the main thread first, the latest call last."""
     threads: list[str] = []
     for block in reversed(re.split(r"(?m)^(?:Current thread|Thread|Stack) .*$", dump)[1:]):
-        frames = _above_ours(re.findall(r'File "(.*)", line (\d+) in (.*)', block))
-        if not frames:
-            continue
-        heading = [f"Thread {len(threads)}:"] if threads else []
-        lines = [_frame(file, int(line), name) for file, line, name in reversed(frames)]
-        threads.append("\n".join(heading + lines))
+        stack = from_frames(re.findall(r'File "(.*)", line (\d+) in (.*)', block))
+        if stack:
+            threads.append(f"Thread {len(threads)}:\n{stack}" if threads else stack)
     return redactor.text("\n".join(threads))[:_LIMIT]
+
+
+def from_frames(frames: list[tuple[str, str, str]]) -> str:
+    """Format one thread's stack. Each frame is a file, a line and a function, and the latest call is first."""
+    return "\n".join(_frame(file, int(line), name) for file, line, name in reversed(_above_ours(frames)))
 
 
 def _above_ours(frames: list[tuple[str, str, str]]) -> list[tuple[str, str, str]]:

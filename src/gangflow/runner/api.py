@@ -20,7 +20,7 @@ from typing import NamedTuple, Protocol
 
 from gangflow.core import debug
 from gangflow.core.events import Emit, Event, Watch
-from gangflow.core.records import End, Hold, Run
+from gangflow.core.records import Alert, End, Hold, Run
 from gangflow.core.settings import Settings
 from gangflow.exception import StoreError
 from gangflow.runner import holds, launch, lifecycle, waits
@@ -133,6 +133,7 @@ class Status(NamedTuple):
     tasks: list[str]
     waits_for: str  # if its state is WAITING
     holds: dict[str, Hold]  # by task
+    alerts: list[tuple[str, Alert]]  # each with its task
 
 
 def has_lost_owner(records: RunRecords) -> bool:
@@ -187,8 +188,9 @@ def status(records: RunRecords) -> Status | None:
         return None
     state, reason = state_and_reason(records)
     tasks = [] if state.has_ended else list(records.open_attempts())
+    alerts = records.present_alerts() if tasks else []
     is_driven = state in (State.RUNNING, State.WAITING)
-    return Status(records, run, state, tasks, reason, holds.of_run(records) if is_driven else {})
+    return Status(records, run, state, tasks, reason, holds.of_run(records) if is_driven else {}, alerts)
 
 
 def statuses(store: Store, with_ended: bool, warn: Callable[[str], None]) -> list[Status]:

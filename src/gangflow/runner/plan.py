@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 RETRIES = 3
 GRACE_SECONDS = 30.0
 START_SECONDS = 1800.0
+_LEAST_HANG_SECONDS = 3  # a heartbeat comes once a second, and its news may be a second old
 _FOR_S3_HELPER = ("DATATOOLS_S3ROOT", "DATASTORE_SYSROOT_S3", "S3_ENDPOINT_URL")
 
 
@@ -180,12 +181,20 @@ def policy_of(chosen: options.Options, pod: "Pod | None", settings: Settings) ->
         "since": 0,
         "timeout": limit or None,
         "stall_timeout": timeout.get("stall_timeout") or settings.get("STALL_TIMEOUT", values.duration, 0) or None,
+        "hang_after": settings.get("HANG_AFTER", _hang_after),
         "start_timeout": pod.start_timeout if pod else START_SECONDS,
         "grace": pod.termination_grace_period if pod else grace,
         "keep_warm": pod.keep_warm if pod else 0,
         "pdb": settings.get("PDB", values.boolean),
         "debugger_wait": settings.get("DEBUGGER_WAIT", values.positive_duration),
     }
+
+
+def _hang_after(value: object) -> float:
+    seconds = values.duration(value)
+    if 0 < seconds < _LEAST_HANG_SECONDS:
+        raise values.refuse(value, f"{_LEAST_HANG_SECONDS} s or more, or 0 to turn the search for hangs off")
+    return seconds
 
 
 def resource_request(role: str, nodes: int, pod: "Pod | None", resources: Mapping[str, Any]) -> ResourceRequest:

@@ -192,6 +192,19 @@ class RunRecords:
         """Replaced every few seconds while the attempt runs. The verdict then has the final one."""
         return self._record(f"tasks/{task}/{attempt}.timing")
 
+    @property
+    def alerts(self) -> RecordFolder[shapes.AttemptAlerts]:
+        """By task, for those that have had one. Each is replaced whenever its alerts change."""
+        return self._folder("alerts")
+
+    def present_alerts(self) -> list[tuple[str, shapes.Alert]]:
+        """Return the alerts of the attempts that are running, each with its task."""
+        found = []
+        for task, record in sorted(self.alerts.read_all().items()):
+            if record["alerts"] and not self.verdict(task, record["attempt"]).exists():
+                found += [(task, alert) for alert in record["alerts"]]
+        return found
+
     def cards(self, task_id: str) -> RecordFolder[shapes.CardRecord]:
         """The cards of one rank, each named `ATTEMPT-NUMBER`."""
         return self._folder(f"cards/{task_id}")

@@ -7,11 +7,12 @@ import resource
 import socket
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import overload
 
 from gangflow.core import debug, redaction, wire
 from gangflow.core.causes import Cause
+from gangflow.core.gang import is_watched_for_hangs
 from gangflow.core.records import Result
 from gangflow.flow import metaflow
 from gangflow.gang import debugger, protocol
@@ -36,6 +37,7 @@ class AgentClient:
         self._sending = threading.RLock()
         self._pid = os.getpid()
         self._uploaded = 0
+        self._end_probe: Callable[[], None] = lambda: None
         first = self._receive()
         if first["op"] != "attempt":
             raise _out_of_turn(first)
@@ -66,6 +68,13 @@ class AgentClient:
         stacks = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC)
         faulthandler.enable(stacks)
         faulthandler.register(STACKS_SIGNAL, stacks)
+
+    def show_collectives(self) -> None:
+        """Let the agent see the collectives of this process and its forks, if the gang is watched for hangs."""
+        if is_watched_for_hangs(self.attempt_spec["task_spec"]):
+            from gangflow.gang.hangs import probe  # which an ordinary step does not need
+
+            self._end_probe = probe.install(self.attempt_spec["folder"])
 
     def records(self) -> RunRecords:
         """Open the run's store as the agent does, whatever `@environment`, `@secrets` or the flow's file has set."""
@@ -104,6 +113,7 @@ class AgentClient:
 
     def report_failure(self, cause: Cause) -> None:
         self._send({"op": "failed", "cause": cause, "used": _used()})
+        self._end_probe()
 
     def report_exit(self, code: int) -> None:
         self._send({"op": "exited", "code": code, "used": _used()})

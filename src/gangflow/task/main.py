@@ -26,6 +26,7 @@ def run(descriptor: int) -> NoReturn:
     """Run the task whose agent is at that socket, and end the process."""
     agent = AgentClient(descriptor)
     agent.begin()
+    agent.show_collectives()
     if "torch" in sys.modules and late_notes.MODULE not in sys.modules:
         late_notes.watch(os.path.join(agent.attempt_spec["folder"], late_notes.FOLDER))
     atexit.register(current._let_go)  # after the flow's own hooks

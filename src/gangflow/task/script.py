@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, cast
 
 from gangflow.core.debug import ignoring
+from gangflow.core.gang import is_watched_for_hangs
+from gangflow.core.location import PROBE_COPY
 from gangflow.gang.agent.config import STACKS_SIGNAL
 from gangflow.gang.forkserver.late_notes import VARIABLE
 from gangflow.gang.protocol import ScriptWork
@@ -27,6 +29,7 @@ _HOOK_FILES = {
     "_gangflow_late_notes.py": ("gangflow.gang.forkserver", "late_notes.py"),
     "_gangflow_pdb_hook.py": ("gangflow.gang.debugger", "hook.py"),
     "_gangflow_prompts.py": ("gangflow.gang.debugger", "prompts.py"),
+    PROBE_COPY: ("gangflow.gang.hangs", "probe.py"),
 }
 
 
@@ -73,6 +76,8 @@ class Script:
 
     def run(self) -> None:
         _write_hook(self._hook)
+        if not is_watched_for_hangs(self._agent.attempt_spec["task_spec"]):
+            (self._hook / PROBE_COPY).unlink(missing_ok=True)
         for path in self._hook.glob("*.pid"):
             path.unlink()
         if self._agent.attempt_spec["task_spec"]["policy"]["pdb"]:

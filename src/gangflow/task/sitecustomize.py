@@ -1,4 +1,4 @@
-"""Lets each Python of a script show its stack and open the debugger, and its agent tell which files it died writing.
+"""Lets each Python of a script show its stack and collectives, open the debugger, and tell which files it died writing.
 
 This file is copied onto the script's PYTHONPATH. It runs in whatever Python the command starts, and imports nothing of
 ours, except in the Python that `task/held_python.py` has started.
@@ -16,7 +16,7 @@ from types import ModuleType
 def _offer_stacks(folder: str) -> None:
     stacks = os.open(os.path.join(folder, os.pardir, "stacks"), os.O_WRONLY | os.O_APPEND)
     faulthandler.enable(stacks)
-    faulthandler.register(signal.SIGUSR2, stacks)
+    faulthandler.register(signal.SIGRTMAX - 5 if sys.platform == "linux" else signal.SIGUSR2, stacks)  # STACKS_SIGNAL
     # The lock ends with an exec, as the handler does, and then the signal would kill.
     fcntl.lockf(os.open(os.path.join(folder, f"{os.getpid()}.pid"), os.O_WRONLY | os.O_CREAT), fcntl.LOCK_EX)
 
@@ -62,6 +62,15 @@ def _offer_debugger(folder: str) -> ModuleType:
     return hook
 
 
+def _offer_collectives(folder: str) -> None:
+    """Let the agent see this Python's collectives, if it ever makes a process group."""
+    try:
+        __import__("_gangflow_probe")
+    except (ImportError, SyntaxError):
+        return  # the gang is not watched, or this Python is too old
+    sys.modules.pop("_gangflow_probe").install(os.path.dirname(folder))
+
+
 def _give_way(folder: str) -> None:
     """Import the sitecustomize that this one hides, if there is one."""
     sys.path.remove(folder)
@@ -103,6 +112,7 @@ if __name__ == "sitecustomize":
     if "GANGFLOW_STANDBY" in os.environ:
         _serve_restarts(os.path.dirname(__file__))
     _hold_sentinels(os.path.dirname(__file__))
+    _offer_collectives(os.path.dirname(__file__))
     _give_way(os.path.dirname(__file__))
     if os.path.exists(os.path.join(os.path.dirname(__file__), "post-mortem")):
         _debugger.catch_exceptions()

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gangflow.cli.terminal.folding import Folding
-from gangflow.cli.terminal.text import name_ranks, parse_ranks
+from gangflow.cli.terminal.text import parse_ranks
+from gangflow.core.task_ids import name_ranks
 
 
 def add(folding, rank, texts, now=0):

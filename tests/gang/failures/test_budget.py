@@ -19,7 +19,7 @@ def test_a_script_that_keeps_stalling_is_given_up_whatever_its_starts_write(proj
     """)
     run = project.tool("run", "train.py", code=1, env={"GANGFLOW_STALL_TIMEOUT": "2"})
     assert "after 3 attempts" in run.stderr and "3 attempts in a row have stalled at the same place" in run.stderr
-    assert "no longer pays for it" in run.stderr and "raise GANGFLOW_STALL_TIMEOUT" in run.stderr
+    assert "no longer pays for it" in run.stderr and "raise --stall-timeout" in run.stderr
 
 
 def test_a_scripts_checkpoints_refill_the_budget_in_pods_and_on_a_claim(project, own_cluster, tmp_path):

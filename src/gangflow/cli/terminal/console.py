@@ -10,9 +10,10 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gangflow.cli.terminal.text import name_ranks, plain
+from gangflow.cli.terminal.text import plain
 from gangflow.core.aio import Changes, first_of
 from gangflow.core.records import Start, leader_of
+from gangflow.core.task_ids import name_ranks
 from gangflow.core.terminals import UserTerminal
 from gangflow.exception import GangflowError
 from gangflow.gang import protocol

@@ -15,10 +15,11 @@ from gangflow.cli.terminal.held import HeldEvents
 from gangflow.cli.terminal.progress import Draw
 from gangflow.cli.terminal.report import headline
 from gangflow.cli.terminal.summary import Summary
-from gangflow.cli.terminal.text import clock, labelled, name_ranks, parse_ranks, plain, write
+from gangflow.cli.terminal.text import clock, labelled, parse_ranks, plain, write
 from gangflow.core.debug import ignoring
 from gangflow.core.events import Event, Line, Watch, overwritten
 from gangflow.core.records import End, Run
+from gangflow.core.task_ids import name_ranks
 from gangflow.exception import StoreError
 from gangflow.kube.login import prompts
 from gangflow.store import blobs
@@ -114,6 +115,8 @@ class Terminal:
         if kind == "output":
             if not (self._live and event.get("is_bar")):
                 self.show_lines(task, event["rank"], event["lines"])
+        elif kind == "notice" and task:
+            self._say(f"[{task}] {plain(event['text'])}", moment, "yellow")
         elif kind == "notice":
             self._notice(event["text"], moment)
         elif kind == "debugger":

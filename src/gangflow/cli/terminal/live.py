@@ -14,9 +14,10 @@ import click
 
 from gangflow.cli.terminal.board import Board
 from gangflow.cli.terminal.folding import Folding
-from gangflow.cli.terminal.text import clock, name_ranks, only_colours, plain, write
+from gangflow.cli.terminal.text import clock, only_colours, plain, write
 from gangflow.core.debug import ignoring
 from gangflow.core.events import Event, Line, Rank, Watch
+from gangflow.core.task_ids import name_ranks
 
 if TYPE_CHECKING:
     from gangflow.cli.terminal.view import View

@@ -5,11 +5,14 @@ import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from gangflow.cli.terminal.text import name_ranks
+from gangflow.cli.terminal.text import clock, plain
 from gangflow.core import main_file
-from gangflow.core.causes import Cause
-from gangflow.core.records import End, Run
+from gangflow.core.causes import COLLECTIVE_FAILURES, Cause
+from gangflow.core.records import Alert, End, Run
+from gangflow.core.task_ids import name_ranks
 
+# Kinds whose message says more without the exception's type.
+_SELF_EXPLAINING = ("exit_code", "timeout", "store", "data_loader", *COLLECTIVE_FAILURES)
 _FATES = {"stopped": "stopped by gangflow", "peer_lost": "lost the connection to a peer"}
 
 
@@ -52,6 +55,11 @@ def headline(cause: Cause, size: int) -> str:
     return who + _what(cause).partition("\n")[0][:300]
 
 
+def alert(task: str, found: Alert) -> str:
+    """Describe one of a running task's alerts in one line."""
+    return plain(f"[{task}] {found['kind'].capitalize()}, as of {clock(found['time'])[:8]}: {found['text']}.")
+
+
 def stacks(by_rank: Mapping[str, str]) -> str:
     """Format the ranks' stacks. Ranks with the same stack share one, and the rarest comes first."""
     groups: dict[str, list[int]] = {}
@@ -63,7 +71,7 @@ def stacks(by_rank: Mapping[str, str]) -> str:
 
 def _what(cause: Cause) -> str:
     kind = cause["kind"].replace("_", " ")
-    if "type" not in cause or cause["kind"] in ("exit_code", "timeout", "store", "data_loader"):
+    if "type" not in cause or cause["kind"] in _SELF_EXPLAINING:
         return f"{kind}: {cause['message']}"
     raised = ": ".join(filter(None, (cause["type"].rpartition(".")[2], cause["message"])))
     return raised if cause["kind"] == "exception" else f"{kind}: {raised}"

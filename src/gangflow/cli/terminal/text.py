@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from gangflow.core.debug import ignoring
 from gangflow.core.events import Line, overwritten
@@ -130,21 +130,6 @@ def parse_ranks(text: str | None) -> frozenset[int] | None:
             raise ValueError(f"got {text!r}, but it must be ranks from 0 to {MAX_RANKS - 1}, as in 0,3 or 0-7.")
         chosen.update(range(int(span[1]), int(span[2] or span[1]) + 1))
     return frozenset(chosen)
-
-
-def name_ranks(ranks: Iterable[int], most_spans: int | None = None) -> str:
-    """Name ranks, as in `ranks 0-2, 5`. Those that need more spans than allowed are counted."""
-    ordered = sorted(ranks)
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    spans = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:most_spans])
-    more = len(ordered) - sum(map(len, runs[:most_spans]))
-    noun = "ranks" if len(ordered) > 1 else "rank"
-    return f"{noun} {spans} +{more}" if more else f"{noun} {spans}"
 
 
 def aligned(rows: list[list[str]]) -> list[str]:

@@ -9,7 +9,8 @@ from rich.text import Text
 
 from gangflow.cli.terminal import training
 from gangflow.cli.terminal.board import Board, Step, Task
-from gangflow.cli.terminal.text import duration, name_ranks, plain, whole_duration
+from gangflow.cli.terminal.text import duration, plain, whole_duration
+from gangflow.core.task_ids import name_ranks
 from gangflow.core.values import size_text
 
 _STYLES = {"failed": "red", "running": "cyan", "saving": "cyan", "done": "green", "stopped": "dim"}

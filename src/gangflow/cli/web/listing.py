@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from gangflow.core.records import End, Run
+from gangflow.core.records import Alert, End, Run
 from gangflow.exception import StoreError
 from gangflow.runner import waits
 from gangflow.runner.api import has_lost_owner, state_of
@@ -50,6 +50,10 @@ class Entry(NamedTuple):
     @property
     def waits_for(self) -> str:
         return waits.reason_of(self.records) if self.state == "waiting" else ""
+
+    @property
+    def alerts(self) -> list[tuple[str, Alert]]:
+        return self.records.present_alerts() if self.state in ("running", "lost") else []
 
     @classmethod
     def read(cls, records: RunRecords, owners: Owners) -> "Entry | None":

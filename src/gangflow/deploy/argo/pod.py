@@ -109,7 +109,7 @@ class ArgoPod:
     def _announce_lost_pod(self, gang: Gang, verdicts: Sequence[Verdict]) -> None:
         """Say that an attempt has ended with its pod and gets a successor, which that pod could not know."""
         cause = verdicts[-1]["cause"] if verdicts else None
-        if not cause or (cause != _VANISHED and cause["kind"] not in policy.DISRUPTIONS - {"stalled"}):
+        if not cause or (cause != _VANISHED and cause["kind"] not in policy.DISRUPTIONS - policy.STALLS):
             return
         wait = policy.wait_before_next(verdicts, gang.assignment["policy"])
         if wait is not None:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 CONTROL_SOCKET = "door"  # the name is fixed, so that a launcher reaches the agents of other versions too
 SCRATCH = "scratch"  # emptied after each attempt
 STACKS_FILE = "stacks"
-STACKS_SIGNAL = signal.SIGUSR2  # makes a task write its stacks to that file
+# Makes a task write its stacks to that file. It is sent unasked, so on Linux it is one that programs leave alone.
+STACKS_SIGNAL = signal.SIGRTMAX - 5 if sys.platform == "linux" else signal.SIGUSR2
 
 # In a pod:
 POD_WORK = "/gangflow/work"

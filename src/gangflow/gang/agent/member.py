@@ -155,6 +155,9 @@ class Member:
                     self.process.stops.release(message["stop"])
             case "get_stack":
                 self._background.start(self._send_stack(leader))
+            case "get_sample":
+                if self.process:
+                    self.process.send_sample(message)
             case "fetch_from_peer":
                 if self._services.obstore.bundle:
                     leader.send({"op": "peer_bundle", "payload": self._services.obstore.bundle})

@@ -29,6 +29,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _WRAPPERS = {"sh", "ash", "bash", "busybox", "dash", "fish", "ksh", "tcsh", "zsh", "make", "time", "timeout"}
 _DRAIN_SECONDS = 1.0  # for a filter to pass on the rest of its input
+STOPPED = b"T"  # the state, in `status`, of a process that a signal has stopped
 _SIGCATCH = 31  # the place of the mask of handled signals in `status`
 
 
@@ -148,6 +149,7 @@ class Process(NamedTuple):
     program: str
     filters: str = ""  # the pipe on its standard input, unless it has a handler for SIGTERM
     outputs: tuple[str, ...] = ()
+    is_stopped: bool = False
 
 
 class Termination:
@@ -192,7 +194,7 @@ class Termination:
         self._signalled.add(process.pid)
         debug.log("sending SIGTERM to %s (%d)", process.program, process.pid)
         send(signal.SIGTERM, [process.pid])
-        if process.pid in self._paused:
+        if process.pid in self._paused or process.is_stopped:
             send(signal.SIGCONT, [process.pid])
 
     def _commands_of(self, wrapper: Process) -> list[Process]:
@@ -222,7 +224,8 @@ def describe(pids: Collection[int]) -> list[Process]:
         stdin = _link(pid, "fd/0")
         filters = stdin if stdin.startswith("pipe:") and not has_handler else ""
         program = os.path.basename(_link(pid, "exe"))
-        found.append(Process(pid, int(fields[1]), program, filters, (_link(pid, "fd/1"), _link(pid, "fd/2"))))
+        outputs = (_link(pid, "fd/1"), _link(pid, "fd/2"))
+        found.append(Process(pid, int(fields[1]), program, filters, outputs, fields[0] == STOPPED))
     return found
 
 

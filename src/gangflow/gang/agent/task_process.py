@@ -20,12 +20,13 @@ import os
 import shutil
 import signal
 import time
+from typing import TYPE_CHECKING
 
 from gangflow.core import debug, secrets
 from gangflow.core.aio import Background, Changes, first_of
 from gangflow.core.causes import Cause
 from gangflow.core.events import Line, watching_seconds
-from gangflow.core.gang import sizes_of
+from gangflow.core.gang import is_watched_for_hangs, sizes_of
 from gangflow.core.records import Result
 from gangflow.core.task_ids import rank_task_id
 from gangflow.exception import StoreError
@@ -47,6 +48,9 @@ from gangflow.gang.forkserver.client import Exit, ForkServer
 from gangflow.gang.metrics.rank import RankMetrics, Source
 from gangflow.store import relay
 from gangflow.store.location import RELAY, is_bucket
+
+if TYPE_CHECKING:
+    from gangflow.gang.hangs.sampler import Sampler
 
 _EXIT_SECONDS = 5.0  # from a result to the end of its process; the leader is told of a longer wait
 _POLL_SECONDS = 0.05
@@ -92,6 +96,7 @@ class TaskProcess:
         self._reentries = Reentries(self._control_socket)
         self._process: RankProcess | None = None  # until no process is left
         self._connection: TaskConnection | None = None
+        self._sampler: Sampler | None = None
         # How far it has got:
         self._is_ready = False
         self._has_begun = False
@@ -123,6 +128,8 @@ class TaskProcess:
             if not self._cause:
                 self._services.standby.discard()
             await self._background.close()
+        if self._sampler and self._cause:
+            self._leader.send(self._sampler.last_sample())
         self._leader.send({"op": "done", "result": self._result, "usage": self._meter.usage()})
 
     def go(self, message: protocol.Go) -> None:
@@ -151,9 +158,19 @@ class TaskProcess:
         """Return the stacks of the task's threads, or nothing if it is not running."""
         return await self._diagnosis.stack(self._signal)
 
+    def send_sample(self, request: protocol.GetSample) -> None:
+        """Send the leader what the task's processes are doing."""
+
+        async def send(sampler: "Sampler") -> None:
+            self._leader.send(await sampler.sample(request))
+
+        if self._sampler:
+            self._background.start(send(self._sampler))
+
     def status(self) -> protocol.MemberStatus:
         """Return the task's part of a heartbeat."""
         return {
+            **(self._sampler.status() if self._sampler else protocol.MemberStatus()),
             "memory": self._diagnosis.sample_memory(),
             "progress": self._progress.count,
             "busy": self._process is not None,
@@ -352,6 +369,13 @@ class TaskProcess:
         neighbours = self._services.neighbours(self._task_spec)
         self._background.start(self._meter.keep_sampling(self._services.fork_servers.task_pids, neighbours))
         self._background.start(self._progress.keep_reporting(self._task_spec["size"]))
+        if is_watched_for_hangs(self._task_spec):
+            from gangflow.gang.hangs.sampler import Sampler  # which an ordinary step does not need
+
+            pids = self._services.fork_servers.task_pids
+            self._sampler = Sampler(self._config.folder, pids, self.stack, self._output.redactor)
+            hang_after = self._task_spec["policy"]["hang_after"]
+            self._background.start(self._sampler.run(hang_after, neighbours))
 
     async def _send_lines(self, lines: list[Line], is_bar: bool) -> None:
         if not is_bar and await self.stops.show(lines):

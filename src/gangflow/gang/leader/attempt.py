@@ -2,7 +2,7 @@
 
 1. Prepare: each member is told its rank, and starts a task process. The start record is written meanwhile.
 2. Barrier: when every rank is ready, and a script's folders are restored, all are told to go.
-3. Watch: until all have ended, one has failed, the attempt is halted, or it has timed out or stalled.
+3. Watch: until all have ended, one has failed, the attempt is halted, or it has timed out, stalled or deadlocked.
 4. Settle: after a failure the leader listens for a moment, since the first to speak is not always the first to fail.
 5. Stop: the ranks that still run are stopped, and a script's last cut is taken.
 6. Verdict: `gang/leader/verdict.py` works it out, and the leader stores it.
@@ -22,18 +22,18 @@ from typing import TYPE_CHECKING
 
 from gangflow.core import debug
 from gangflow.core.aio import Changes, cancel, first_of, now
-from gangflow.core.causes import Cause, advice_for
+from gangflow.core.causes import COLLECTIVE_FAILURES, Cause, advice_for
 from gangflow.core.events import Rank
 from gangflow.core.gang import TaskSpec
 from gangflow.core.records import Placed, Verdict
 from gangflow.exception import GangflowError, StoreError
 from gangflow.gang import barrier, policy, protocol
-from gangflow.gang.connection import BEAT_SECONDS
 from gangflow.gang.leader.channel import Channel
 from gangflow.gang.leader.debugging import Debugging
 from gangflow.gang.leader.membership import Membership, Slot
 from gangflow.gang.leader.metrics import AttemptMetrics
 from gangflow.gang.leader.ranks import RankRun, Ranks, RankState
+from gangflow.gang.leader.stalls import Stall, Stalls
 from gangflow.gang.leader.timing import Timer
 from gangflow.gang.leader.verdict import Findings, placement_of, usage_of, verdict_of
 from gangflow.store.runs import RunRecords
@@ -74,10 +74,10 @@ class Attempt:
         self.debugging = Debugging(task_spec, number, self._ranks, channel, changes)
         self._findings = Findings()
         self.least_settling = 0.0  # seconds
+        self._stalls = Stalls(task_spec, number, self._ranks, timer, records.alerts[task_spec["task"]], self._say_alert)
         self._is_stopping = False
         self._began = now()
         self._released: float | None = None
-        self._last_progress = 0.0
         self._heard = dict.fromkeys(slots, self._began)  # each one's last heartbeat
         self._fault: float | None = None  # the last sign of life of a gang that has failed
 
@@ -105,6 +105,7 @@ class Attempt:
             return None
         await self._metrics.finish()
         await self._explain_lost_agents()
+        self._findings.at_fault = self._stalls.at_fault()
         verdict = verdict_of(self._task_spec, self._number, self._ranks, self._findings)
         verdict["usage"] = usage_of(self._ranks, waiting_since, self._began, self._released or now(), now())
         if self._cutter:
@@ -159,7 +160,10 @@ class Attempt:
             case "in_debugger":
                 self.debugging.on_report(rank, report["stops"])
             case "metrics":
-                self._metrics.hear(rank.number, report)
+                if self._metrics.hear(rank.number, report):
+                    self._stalls.progress.note_step()
+            case "sample":
+                self._stalls.on_sample(rank.number, report)
             case "failed":
                 self._ranks.fail(rank, report["cause"])
             case "done":
@@ -174,9 +178,9 @@ class Attempt:
     def on_heartbeat(self, slot: Slot, status: protocol.MemberStatus) -> None:
         """Note progress. The slot still holds the status before this one."""
         self._heard[slot] = now()
-        has_progressed = status.get("progress") != slot.status.get("progress")
-        if self._live_rank(slot) and (has_progressed or status.get("blocked")):
-            self._last_progress = now()
+        rank = self._live_rank(slot)
+        if rank:
+            self._stalls.on_heartbeat(rank.number, slot.status, status)
 
     def on_terminating(self, slot: Slot) -> None:
         rank = self._live_rank(slot)
@@ -207,6 +211,7 @@ class Attempt:
         return rank if rank and not rank.has_ended else None
 
     def _on_checkpoint(self, rank: RankRun, report: protocol.Checkpointed) -> None:
+        self._stalls.progress.note_training()
         if report["shard"]:
             self._timer.note_shard(rank.number, report["digest"], report["shard"], self._task_spec["size"])
         else:
@@ -214,6 +219,7 @@ class Attempt:
 
     def _on_done(self, rank: RankRun, done: protocol.Done) -> None:
         self._ranks.advance(rank, RankState.ENDED)
+        self._stalls.progress.note_end(rank.number)
         rank.bar = ""
         rank.uploaded = 0
         rank.usage = done["usage"]
@@ -305,31 +311,32 @@ class Attempt:
         self._channel.emit({"kind": "started", "task": task, "attempt": self._number, "nodes": nodes})
 
     async def _watch(self) -> None:
-        """Return when the attempt is over, or has gone on or kept silent for too long."""
+        """Return when the attempt is over, or has gone on or stood still for too long."""
         limit = self._task_spec["policy"]["timeout"]
-        stall = self._task_spec["policy"]["stall_timeout"]
-        interval = 0.1 if limit or stall else None
+        stall: Stall | None = await first_of(self._until_over(limit), self._stalls.until_stalled())
+        if self._is_over():
+            return
+        if stall:
+            await self._note_overdue(stall.cause)
+            self._note_fault(stall.since)
+            return
+        await self._note_overdue({"kind": "timeout", "message": f"the step timed out after {limit:g} s"})
+        self._send_to_live_ranks({"op": "alarm"})
+        await self._changes.until(self._is_over, _ALARM_SECONDS)
+        await self._changes.until(lambda: self._is_over() or not self._ranks.all_returned())
+
+    async def _until_over(self, limit: float | None) -> None:
+        """Wait until the attempt is over, or has run for `limit` seconds outside the debugger."""
         began = now() - self.debugging.paused_seconds()
-        self._last_progress = now()
-        while not await self._changes.until(self._is_over, interval):
-            if self._all_returned() or self._ranks.any_paused():
-                self._last_progress = now()
-            if stall and now() - self._last_progress > stall + BEAT_SECONDS:
-                await self._note_overdue({"kind": "stalled", "message": f"no output or checkpoint for {stall:g} s"})
-                self._note_fault(self._last_progress)
-                return
+        while not await self._changes.until(self._is_over, 0.1 if limit else None):
             if limit and now() - self.debugging.paused_seconds() - began > limit:
-                await self._note_overdue({"kind": "timeout", "message": f"the step timed out after {limit:g} s"})
-                self._send_to_live_ranks({"op": "alarm"})
-                await self._changes.until(self._is_over, _ALARM_SECONDS)
-                await self._changes.until(lambda: self._is_over() or not self._all_returned())
                 return
 
     async def _note_overdue(self, cause: Cause) -> None:
         debug.log("attempt %d is overdue: %s", self._number, cause["message"])
         stacks = await self._membership.stacks()
         if not self._ranks.failed:
-            self._findings.overdue = {**cause, "stacks": stacks, "rank": policy.straggler(stacks) if stacks else 0}
+            self._findings.overdue = {"rank": policy.straggler(stacks) if stacks else 0, **cause, "stacks": stacks}
 
     async def _settle(self) -> None:
         """After a failure, wait for the other ranks' own reports before they are stopped."""
@@ -339,11 +346,13 @@ class Attempt:
             return
         await self.debugging.hold(lambda: self._findings.halted)
         began = now()
+        has_collectives = self._stalls.progress.has_had_collectives
         while not all(rank.cause or rank.has_ended for rank in self._ranks):
-            if now() - began >= max(policy.settling_time(self._ranks.causes()), self.least_settling):
+            if now() - began >= max(policy.settling_time(self._ranks.causes(), has_collectives), self.least_settling):
                 break
             await asyncio.sleep(0.01)
-        if policy.culprit(self._ranks.causes())["kind"] == "nccl_timeout":
+        if policy.culprit(self._ranks.causes())["kind"] in COLLECTIVE_FAILURES:
+            await self._stalls.look_at_survivors()
             self._findings.stacks = await self._membership.stacks()
 
     def _note_fault(self, moment: float) -> None:
@@ -354,7 +363,7 @@ class Attempt:
         self._is_stopping = True
         self.debugging.close()
         overdue = self._findings.overdue
-        self._timer.note_stop(self._fault, is_stalled=bool(overdue and overdue["kind"] == "stalled"))
+        self._timer.note_stop(self._fault, is_stalled=bool(overdue and overdue["kind"] in policy.STALLS))
         self._send_to_live_ranks({"op": "stop"})
 
     async def _explain_lost_agents(self) -> None:
@@ -450,10 +459,6 @@ class Attempt:
     def _all_ended(self) -> bool:
         return self._ranks.all_in(RankState.ENDED)
 
-    def _all_returned(self) -> bool:
-        """Return whether only saving and stopping are left. A rank that lingers can stall, so it does not count."""
-        return self._ranks.all_in(RankState.SAVING, RankState.DISMISSED, RankState.ENDED)
-
     def _is_over(self) -> bool:
         return bool(self._ranks.failed or self._findings.halted) or self._all_ended()
 
@@ -461,6 +466,9 @@ class Attempt:
         for rank in self._ranks:
             if not rank.has_ended:
                 rank.slot.connection.send(message)
+
+    def _say_alert(self, text: str) -> None:
+        self._channel.emit({"kind": "notice", "task": self._task_spec["task"], "text": text})
 
     def _say_waiting(self, text: str) -> None:
         self._channel.emit({"kind": "waiting", "task": self._task_spec["task"], "text": text})

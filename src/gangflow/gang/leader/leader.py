@@ -184,6 +184,7 @@ class Leader:
                 | "lingering"
                 | "activity"
                 | "metrics"
+                | "sample"
                 | "checkpointed"
                 | "in_debugger"
                 | "failed"

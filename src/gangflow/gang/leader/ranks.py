@@ -48,6 +48,7 @@ class RankRun:
     usage: RankUsage | None = None
     bar: str = ""
     uploaded: int = 0
+    alert: str = ""  # shown in place of `running`, while it holds the gang up
     is_paused: bool = False  # a person holds it, as at a breakpoint, so the gang neither hangs nor stalls
 
     @property
@@ -67,7 +68,7 @@ class RankRun:
             return "debugger"
         if self.state is RankState.SAVING:
             return "saving"
-        return "stopping" if is_stopping else _SHOWN[self.state]
+        return "stopping" if is_stopping else self.alert or _SHOWN[self.state]
 
 
 class Ranks:
@@ -90,6 +91,10 @@ class Ranks:
     def __iter__(self) -> Iterator[RankRun]:
         return iter(self._ranks)
 
+    @property
+    def has_several_workers(self) -> bool:
+        return len(self._ranks) - len(self.servers) > 1
+
     def of(self, slot: Slot) -> RankRun | None:
         """Return the rank that this agent was given, or None if it has joined since."""
         return self._by_slot.get(slot)
@@ -99,6 +104,10 @@ class Ranks:
 
     def all_in(self, *states: RankState) -> bool:
         return sum(self._counts[state] for state in states) == len(self._ranks)
+
+    def all_returned(self) -> bool:
+        """Return whether only saving and stopping are left. A rank that lingers can stall, so it does not count."""
+        return self.all_in(RankState.SAVING, RankState.DISMISSED, RankState.ENDED)
 
     def any_paused(self) -> bool:
         return any(rank.is_paused and not rank.has_ended for rank in self._ranks)

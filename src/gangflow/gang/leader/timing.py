@@ -33,6 +33,7 @@ class Timer:
         self._is_stored = True
         self._is_stalled = False
         self._first_save = 0.0
+        self.saved = 0.0  # when the last checkpoint was stored, by the loop's clock
         self._saves: collections.deque[float] = collections.deque(maxlen=_RECENT)
         self._digests: dict[int, str] = {}  # of each rank's last checkpoint
         self._shards: dict[int, dict[int, str]] = {}  # by number and rank, until all ranks have saved theirs
@@ -69,6 +70,7 @@ class Timer:
             self._first_save = moment
         self._saves.append(moment)
         self.checkpoints += 1
+        self.saved = now()
         self._digests[rank] = digest
         self._is_stored = False
         self._changes.notify()

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from gangflow.core.causes import Cause
+from gangflow.core.causes import COLLECTIVE_FAILURES, Cause
 from gangflow.core.gang import TaskSpec
 from gangflow.core.records import Placed, Usage, Verdict
 from gangflow.gang.bad_nodes import may_be_the_nodes, signature
@@ -18,6 +18,7 @@ class Findings:
     halted: Cause | None = None  # it was ended from outside, or by the store
     overdue: Cause | None = None  # it has timed out or stalled, and `rank` is the straggler
     stacks: dict[str, str] = dataclasses.field(default_factory=dict)  # of those who kept a collective waiting
+    at_fault: tuple[int, str] | None = None  # the rank that has made a collective fail, and how
 
 
 def verdict_of(task_spec: TaskSpec, attempt: int, ranks: Ranks, findings: Findings) -> Verdict:
@@ -65,6 +66,11 @@ def _main_cause(ranks: Ranks, causes: list[Cause], findings: Findings) -> Cause:
             return _placed(ranks, straggler, {**straggler.cause, **findings.overdue})
         return _placed(ranks, straggler, findings.overdue)
     cause = culprit(causes)
+    if findings.at_fault and cause["kind"] in COLLECTIVE_FAILURES:
+        rank, text = findings.at_fault
+        cause = _placed(
+            ranks, ranks[rank], {**cause, "message": f"{text}; rank {cause['rank']} was the first to notice"}
+        )
     if findings.stacks:
         cause["stacks"] = findings.stacks
     return cause

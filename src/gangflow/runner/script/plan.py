@@ -43,10 +43,14 @@ class ScriptPlan:
         self.notices: list[str] = []
         self._command, self._is_python, self.file = _command(script)
         self.name = _name(self._command)
-        timeout = None if script.timeout is None else _parsed("--timeout", values.positive_duration, script.timeout)
+        timeouts = {}
+        if script.timeout is not None:
+            timeouts["seconds"] = _parsed("--timeout", values.positive_duration, script.timeout)
+        if script.stall_timeout is not None:
+            timeouts["stall_timeout"] = _parsed("--stall-timeout", values.positive_duration, script.stall_timeout)
         given = {
             "retry": {"times": _parsed("--retries", values.count, script.retries)},
-            "timeout": {"seconds": timeout} if timeout else None,
+            "timeout": timeouts or None,
             "environment": {"vars": script.env},
             "resources": script.resources,
             "kubernetes": script.kubernetes,

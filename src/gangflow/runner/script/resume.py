@@ -136,6 +136,7 @@ def _plain(script: Script, roles: Sequence[Role]) -> dict[str, str]:
         "--framework": script.framework,
         "--retries": script.retries,
         "--timeout": script.timeout and f"{values.duration(script.timeout):g} s",
+        "--stall-timeout": script.stall_timeout and f"{values.duration(script.stall_timeout):g} s",
         "--secret": sorted(script.secrets),
         "--requirements": _paths(script.requirements),
         "--output": _paths(script.output),

@@ -1,0 +1,10 @@
+"""Finds hangs, deadlocks and stragglers in a running gang.
+
+    probe.py        in each process that has a process group: reads PyTorch's flight recorder
+    sampler.py      in its agent: asks the probes, and sees whether the processes are busy, asleep or stopped
+    watcher.py      in the leader: takes samples of all ranks when they are due, and tells the user
+    diagnosis.py    pure rules: who holds up a gang that stands still, and whether that is a certain deadlock
+    stragglers.py   pure rules: who is late for the collectives of a gang that moves
+
+`samples.py` has the data that they pass on.
+"""

@@ -1,0 +1,142 @@
+"""Hangs of real processes, with PyTorch and Gloo. `benchmarks/hangs.py` repeats each fault many times."""
+
+import json
+import os
+import re
+import signal
+import sys
+
+import pytest
+
+from gangflow.cli.web.pages import Pages
+from gangflow.cli.web.responses import Request
+from support import flows
+from support.project import eventually
+
+SOON = {"GANGFLOW_HANG_AFTER": "3"}
+TOP = """
+    import datetime, threading
+    import torch
+    import torch.distributed as dist
+
+    def train(seconds):
+        for _ in range(10 * seconds):
+            dist.all_reduce(torch.ones(4))
+            dist.all_reduce(torch.ones(1))
+            time.sleep(0.1)
+
+    def read_shard():
+        while not os.path.exists("shard"):
+            time.sleep(0.1)
+"""
+
+
+@pytest.mark.framework
+def test_a_hang_is_shown_everywhere_and_each_failed_collective_is_blamed_on_its_cause(project):
+    body = """
+        threads = threading.active_count()
+        dist.init_process_group("gloo")
+        assert threading.active_count() == threads
+        if attempt == 0:
+            pair = dist.new_group([0, 1])
+            (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)  # which must not put their numbers apart
+            train(2)
+            if rank == 1:
+                read_shard()
+            train(4)
+            os.rename("shard", "read") if rank else dist.barrier(pair)  # each then waits in another group
+            dist.all_reduce(torch.ones(4))
+        train(3)
+        if attempt == 1:
+            dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
+            read_shard() if rank == 1 else train(1)
+        if attempt > 1:  # Gloo hangs or aborts, by the sizes
+            dist.all_reduce(torch.ones(4))
+            dist.all_reduce(torch.ones((4 if attempt == 2 else 4000) if rank == 1 else 1))
+            train(1)
+    """
+    project.flow(flows.gang(body, "retry(times=1)", size=2, top=TOP))
+    run = project.start("run", env=SOON)
+    text = r"rank 1 on \S+ never entered all-reduce 41, where rank 0 has waited for \d+ s; it is \w+ at flow.py:\d+, in"
+    run.wait_for(rf"\[train\] Hang: {text} read_shard\.")
+    records = project.records()
+    eventually(records.present_alerts)
+    assert re.search(rf"\nF/{run.run_id} \[train\] Hang, as of [\d:]+: {text}", project.tool("ps").stdout)
+    pages = Pages(records.store)
+    assert re.search(text, pages.run(Request("/"), "F", run.run_id))
+    assert re.search(text, pages.task(Request("/"), "F", run.run_id, "train"))
+    assert 'class="badge hang"' in pages.runs(Request("/"))
+    project.write("shard", "")
+    run.wait_for("The gang moves again")
+    run.wait(1, timeout=70)
+    assert len(re.findall(f"Hang: {text}", run.stderr)) == 1
+    causes = [verdict["cause"] for verdict in records.verdicts("train")]
+    assert [cause["kind"] for cause in causes] == ["deadlock", "collective_timeout", "deadlock", "collective_mismatch"]
+    assert "barrier 1 of process group 1" in causes[0]["message"]
+    assert [cause["rank"] for cause in causes[1:]] == [1, 1, 1] and "in read_shard" in causes[1]["message"], run.text
+
+
+@pytest.mark.framework
+def test_a_stall_is_seen_past_output_in_processes_that_a_shell_script_starts(project):
+    body = """
+        def chatter():
+            while True:
+                print("still here")
+                time.sleep(0.3)
+
+        rank = int(os.fork() == 0)
+        dist.init_process_group("gloo", rank=rank, world_size=2)
+        if os.fork() == 0:  # as a DataLoader does
+            sys.exit()
+        threading.Thread(target=chatter, daemon=True).start()
+        open("imported", "w").close()
+        train(3)
+        read_shard() if rank == 1 else train(1)
+    """
+    project.script(TOP + body.replace("\n    ", "\n"))
+    command = f"while [ ! -e imported ]; do echo importing; sleep 0.5; done & {sys.executable} train.py; exit 0"
+    project.tool("run", "--stall-timeout", "6", "--", "bash", "-c", command, code=1, env={"GANGFLOW_DISRUPTIONS": "0"})
+    cause = project.why()["cause"]
+    assert cause["kind"] == "stalled" and "gangflow" not in cause["stacks"]["0"].replace(str(project.folder), "")
+    who = r"rank 1 on \S+ \(started by gangflow's rank 0\)"
+    assert re.match(f"no collective, step or checkpoint for 6 s; {who} never entered", cause["message"])
+
+
+def test_a_stopped_rank_and_a_silent_gang_are_named_with_no_pytorch_and_no_signal_of_the_programs(project):
+    project.script("""
+        signal.signal(signal.SIGUSR2, lambda *_: os._exit(9))
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(f"ends with torch: {'torch' in sys.modules}"))
+        if os.environ["RANK"] == "1":
+            result(os.getpid())
+            time.sleep(600)
+        time.sleep(600)
+    """)
+    run = project.launch("--nproc-per-node", "3", "train.py", env=SOON)
+    run.wait_for(
+        r"Hang: no rank has printed or computed for \d+ s: rank 1 on \S+ is asleep at train.py:\d+; ranks 0, 2"
+    )
+    os.kill(run.result, signal.SIGSTOP)
+    eventually(
+        lambda: any("stopped by a signal" in each["text"] for _, each in project.records("train").present_alerts())
+    )
+    (row,) = json.loads(project.tool("ps", "--json").stdout)
+    assert [(alert["task"], alert["kind"], alert["ranks"]) for alert in row["alerts"]] == [("train", "hang", [1])]
+    run.signal(signal.SIGINT)
+    assert run.wait(130).text.count("ends with torch: False") == 3  # so the stopped one was woken for its SIGTERM
+
+
+def test_a_hang_in_pods_is_named_with_its_node_for_a_command_that_is_not_python(project, cluster):
+    command = "if [ $RANK = 1 ]; then kill -STOP $$; fi; sleep 600"
+    run = project.launch("--nodes", "2", "--with", "kubernetes", "--", "sh", "-c", command, env=SOON)
+    (node,) = run.wait_for(r"Hang: rank 1 on (\S+) has a process that is stopped by a signal")
+    (start,) = project.records("sh").open_attempts().values()
+    assert node == start["members"][1]["kubernetes-node-name"]
+    eventually(project.records("sh").present_alerts)
+    run.signal(signal.SIGINT)
+    run.wait(130)
+
+
+def test_times_that_cannot_work_are_refused(project):
+    project.script("")
+    assert "3 s or more" in project.tool("run", "train.py", code=1, env={"GANGFLOW_HANG_AFTER": "1"}).stderr
+    assert "--stall-timeout" in project.tool("run", "--stall-timeout", "soon", "train.py", code=1).stderr

@@ -1,0 +1,76 @@
+"""NCCL's recorder, which needs a GPU and so is given here as data, and a PyTorch that has no recorder."""
+
+import pickle
+import time
+from types import SimpleNamespace
+
+from gangflow.gang.hangs.probe import Recorder
+
+GROUP = object()
+WORLD = SimpleNamespace(pg_names={GROUP: "0"}, pg_group_ranks={GROUP: {0: 0, 1: 1}})
+
+
+def entry(number, name="all_reduce", state="scheduled", **more):
+    return {
+        "pg_id": 0,
+        "process_group": ("0", "default_pg"),
+        "collective_seq_id": number,
+        "profiling_name": f"nccl:{name}",
+        "time_created_ns": (int(time.time()) + 100) * 10**9,
+        "input_sizes": [[4]],
+        "is_p2p": False,
+        "state": state,
+        "retired": state == "completed",
+        **more,
+    }
+
+
+def nccl(entered, finished, *entries):
+    """The recorder, and a list of what it has done that needs CUDA."""
+    calls = []
+
+    def dump(with_entries, with_stacks, only_active):
+        calls.extend(["entries"] * with_entries)
+        status = {"0": {"last_enqueued_collective": entered, "last_completed_collective": finished}}
+        return pickle.dumps({"pg_status": status, "entries": entries if with_entries else []})
+
+    native = SimpleNamespace(
+        _distributed_c10d=SimpleNamespace(_dump_nccl_trace=dump),
+        _cuda_getDeviceCount=lambda: 8,
+        _cuda_hasPrimaryContext=lambda device: device == 5,
+        _cuda_setDevice=calls.append,
+    )
+    return Recorder(native, WORLD), calls
+
+
+def test_the_oldest_unfinished_collective_is_pending_and_is_read_on_the_ranks_own_gpu():
+    recorder, calls = nccl(3, 1, entry(1), entry(1, "coalesced", "completed"), entry(2, "broadcast"), entry(3))
+    assert (recorder.counters(), recorder.has_work_on_gpu(), calls) == ([3, 1], True, [])
+    trace = recorder.trace()
+    assert [(each["name"], each["number"]) for each in trace["pending"]] == [("broadcast", 2)]
+    assert (trace["entered"]["nccl"], trace["groups"], calls) == ({"0/0": 3}, {"0/0": 2}, [5, "entries"])
+
+
+def test_what_a_cuda_graph_has_captured_is_not_pending():
+    recorder, _ = nccl(1, 1, entry(1, state="completed"), entry(2))
+    assert recorder.trace()["pending"] == []
+
+
+def test_no_entry_is_read_under_blocking_waits():
+    recorder, calls = nccl(-1, -1, entry(1))
+    assert (recorder.trace()["pending"], recorder.arrivals(10), calls) == ([], {}, [])
+
+
+def test_a_rank_arrives_no_sooner_than_its_gpu_does():
+    def done(number, created, finished, **more):
+        times = {"time_created_ns": (began + created) * 1e9, "time_discovered_completed_ns": (began + finished) * 1e9}
+        return entry(number, state="completed", **times, **more)
+
+    began = int(time.time()) + 100
+    recorder, _ = nccl(3, 3, done(1, 0, 5), done(2, 1, 6), done(2, 1, 7, is_p2p=True), done(3, 2, 9, duration_ms=1000))
+    assert recorder.arrivals(10)["nccl:0/0"]["times"] == [(1, began), (2, began + 5), (3, began + 8)]
+
+
+def test_a_pytorch_without_the_private_calls_gives_an_empty_trace():
+    recorder = Recorder(SimpleNamespace(), WORLD)
+    assert (recorder.counters(), recorder.trace()["pending"], recorder.arrivals(10)) == ([], [], {})
