@@ -91,3 +91,21 @@ def second_pypi_run(bench):
     """What it adds."""
     spec = 'pypi:packages={"numpy":""}'
     return [lambda: bench.gangflow("linear", "--with", spec).seconds - bench.gangflow("linear").seconds]
+
+
+def watched(bench, hang_after):
+    needs("torch")
+    script = bench.project.write("watched.py", (SCRIPTS / "watched.py").read_text())
+    return Ran([TOOL, "run", "--nproc-per-node", "2", script.name], bench.project, {"GANGFLOW_HANG_AFTER": hang_after})
+
+
+@row(1.01, "unwatched", unit="ms", is_long=True)
+def watched_step(bench):
+    """The mean step of 2 ranks, with the search for hangs and stragglers and without it."""
+    return lambda: watched(bench, "60").figures("STEP")[0], lambda: watched(bench, "0").figures("STEP")[0]
+
+
+@row(1, unit="%", is_long=True)
+def probe_cpu(bench):
+    """The share of a core that the thread in a rank takes, which is also the most that it can hold the GIL."""
+    return [lambda: watched(bench, "60").figures("PROBE")[0]]
