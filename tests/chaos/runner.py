@@ -1,4 +1,4 @@
-"""python tests/chaos/runner.py --rounds N --seed S [--scripts] [--cluster] [--jobs J]
+"""python tests/chaos/runner.py --rounds N --seed S [--scripts | --bad-nodes] [--cluster] [--jobs J]
 
 Each round runs flow.py, kills parts of it at random moments, resumes until it succeeds, and checks the result, that
 each task was committed once, and that nothing is left running. Round N has the seed S + N, which fixes its choices;
@@ -6,6 +6,8 @@ the machine's timing still varies. With --cluster, which needs GANGFLOW_TEST_CLU
 
 With --scripts each round runs train.py instead, and checks that every folder which is restored holds a state that the
 script passed through. The seed also chooses the ranks, the way of saving, the folder and the store.
+
+With --bad-nodes each round plants a fault on a node or on a rank of the test cluster, and checks the verdict.
 """
 
 import argparse
@@ -24,6 +26,7 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])
 
 from chaos.flow_round import FlowRound
+from chaos.node_round import NodeRound
 from chaos.script_round import ScriptRound
 
 from support import cluster as clusters
@@ -62,6 +65,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scripts", action="store_true")
+    parser.add_argument("--bad-nodes", action="store_true")
     parser.add_argument("--cluster", action="store_true")
     parser.add_argument("--jobs", type=int, default=1, help="rounds at once")
     options = parser.parse_args()
@@ -69,10 +73,13 @@ def main():
         parser.error("set GANGFLOW_TEST_CLUSTER to `testcluster` or `kubeconfig`")
     if options.cluster and options.scripts and not clusters.IS_OURS:
         parser.error("--scripts needs GANGFLOW_TEST_CLUSTER=testcluster, whose pods' processes it can kill")
+    if options.bad_nodes and not (options.cluster and clusters.IS_OURS):
+        parser.error("--bad-nodes needs --cluster, and GANGFLOW_TEST_CLUSTER=testcluster")
+    kind = NodeRound if options.bad_nodes else ScriptRound if options.scripts else FlowRound
 
     def timed(seed):
         began = time.monotonic()
-        outcome = play(seed, options.cluster, ScriptRound if options.scripts else FlowRound)
+        outcome = play(seed, options.cluster, kind)
         how = f"FAILED: {outcome.failure}" if outcome.failure else "ok"
         name = f"seed {seed} ({outcome.about})" if outcome.about else f"seed {seed}"
         print(f"{name}: {time.monotonic() - began:.1f} s, killed {outcome.kills}, {how}", flush=True)
