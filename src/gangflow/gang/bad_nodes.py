@@ -20,7 +20,10 @@ from gangflow.core.causes import Cause, forbids_retry
 from gangflow.core.records import Placed, Verdict
 
 # What a node can do to its ranks, and to no others.
-_PLACEABLE = ("exception", "exit_code", "signal", "hardware", "cuda_out_of_memory", "agent_lost", "nccl_timeout")
+_PLACEABLE = (
+    "exception", "exit_code", "signal", "hardware", "cuda_out_of_memory", "agent_lost", "nccl_timeout",
+    "collective_timeout",
+)  # fmt: skip
 _MISTAKES = re.compile(r"builtins\.(Syntax|Indentation|Name|UnboundLocal|Type|Attribute|Key|Index|ModuleNotFound)Error")
 _CHANCE = 0.02  # below which failures that have checkpoints between them are not put down to chance
 _TO_MOVE = 2  # failures in a row, with no checkpoint between them

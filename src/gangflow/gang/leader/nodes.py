@@ -122,9 +122,12 @@ class NodeGuard:
         self._leave(slot for slot in self._membership.all() if self._is_bad(slot.node))
 
     async def relocate(self, move: Move) -> None:
-        """Give ranks that are to move a new pod, as the gang has none on another node. It takes a launcher."""
+        """Give ranks that are to move a new pod, as the gang has none on another node.
+
+        That takes a launcher. A gang that is to be held keeps its pods, since it might not get their room back.
+        """
         failed = [slot for slot in self._membership.all() if slot.about.get("kubernetes-pod-name") == move.pod]
-        if not failed or not self._channel.is_open:
+        if not failed or not self._channel.is_open or self._task_spec["policy"].get("hold"):
             return
         slot = failed[0]
         rank = move.number * self._task_spec["nproc"]
