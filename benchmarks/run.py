@@ -16,6 +16,7 @@ sys.path.insert(1, str(Path(__file__).parents[1]))
 sys.path.insert(1, str(Path(__file__).parents[1] / "tests"))
 
 import local  # noqa: F401
+import long_metrics  # noqa: F401
 import pods  # noqa: F401
 import saves  # noqa: F401
 import scale  # noqa: F401

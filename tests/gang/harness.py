@@ -14,12 +14,14 @@ import time
 
 from gangflow.core import records, wire
 from gangflow.core.gang import Gang, Role, sizes_of, slot_count
+from gangflow.core.redaction import Redactor
 from gangflow.exception import StoreError
 from gangflow.gang.agent.config import AgentConfig, Host
 from gangflow.gang.backends import base
 from gangflow.gang.connection import Connection
 from gangflow.gang.leader.leader import Leader
 from gangflow.gang.leader.placement import Placement
+from gangflow.gang.metrics.batch import Batch, Names
 from gangflow.gang.protocol import attempt_id
 from gangflow.gang.supervisor import run_gang
 from gangflow.store.runs import RunRecords, new_verdict
@@ -123,6 +125,9 @@ class MemoryStore:
 
     def keys(self, folder):
         return [key.removeprefix(f"{folder}/") for key in self._values if key.startswith(f"{folder}/")]
+
+    def folders(self, folder):
+        return sorted({key.partition("/")[0] for key in self.keys(folder) if "/" in key})
 
 
 class _AgentServices:
@@ -346,6 +351,15 @@ class Member(_Peer):
     @property
     def was_released(self):
         return bool(self._all("leave_debugger"))
+
+    def log_metrics(self, step=0, time=0, total_steps=None, gpu_use=(), **values):
+        batch = Batch(self.rank, Names(Redactor()))
+        batch.total_steps = total_steps
+        batch.gpu_use = dict(gpu_use)
+        for name, value in values.items():
+            batch.add(("file", None), name, step, time, value)
+        self._connection.send(batch.message())
+        self.world.settle()
 
     def print(self, text):
         self._send("output", rank=self.rank, lines=[[0, "stdout", text]], is_bar=False)

@@ -15,11 +15,12 @@ from gangflow.core.events import Event, alert_text
 from gangflow.core.task_ids import split_task_id, step_name
 from gangflow.runner import event_log, holds
 from gangflow.runner.api import State, owner_waits, state_of
-from gangflow.store import logs
+from gangflow.store import logs, metrics
 from gangflow.store.logs.merge import Positions
 from gangflow.store.runs import RunRecords
 
 _ASK_SECONDS = 10.0
+_TRAINING_SECONDS = 1.5
 _FOLDING_SECONDS = 1.5  # each rank stores its lines once a second
 
 
@@ -72,11 +73,15 @@ class Follower:
     def _follow(self) -> None:
         is_owned = self._is_owned
         asked = -_ASK_SECONDS
+        trained = -_TRAINING_SECONDS
         while True:
             is_last = bool(self._records.end())
             self.catch_up()
             if is_last:
                 return
+            if self._with_events and time.monotonic() - trained > _TRAINING_SECONDS:
+                trained = time.monotonic()
+                self._show_training()
             if not is_owned or time.monotonic() - asked > _ASK_SECONDS:  # that is a request to the cluster
                 asked = time.monotonic()
                 if state_of(self._records) is State.LOST:
@@ -86,6 +91,14 @@ class Follower:
                 elif is_owned and self._with_events:
                     self._show_waits()
             time.sleep(0.5)
+
+    def _show_training(self) -> None:
+        for task, latest in metrics.of_running_tasks(self._records).items():
+            self.terminal.show_progress(task, latest["progress"])
+            for text in () if self._is_owned else latest["notices"]:  # an owner stores them as events
+                if f"{task} {text}" not in self._events:
+                    self._events.add(f"{task} {text}")
+                    self.terminal.show({"kind": "notice", "task": task, "text": text})
 
     def _show_waits(self) -> None:
         waits = owner_waits(self._records)

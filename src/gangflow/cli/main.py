@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from gangflow.cli.shared import (
     store_options,
     table,
 )
-from gangflow.cli.terminal import holding, report
+from gangflow.cli.terminal import holding, report, training
 from gangflow.cli.terminal.display import Terminal
 from gangflow.core.records import Start, leader_of
 from gangflow.core.settings import Settings
@@ -51,6 +52,7 @@ _LATER = {
     "ui": "gangflow.cli.ui:ui",
     "update": "gangflow.cli.update:update",
 }
+_TRAINING_TASKS = 8  # of one run, in `ps`
 _task = click.option("--task", help="A task, or a step, if the run has several.")
 
 
@@ -109,7 +111,8 @@ def ps(everything: bool, as_json: bool, **where: Any) -> None:
     rows += warm_rows(store)
     if as_json:
         return print_json(rows)
-    click.echo(table([["RUN", "STATE", "USER", "STARTED", "RUNNING"], *(_cells(**row) for row in rows)]))
+    heading = ["RUN", "STATE", "USER", "STARTED", "RUNNING", "PROGRESS" if any("progress" in it for it in rows) else ""]
+    click.echo(table([heading, *(line for row in rows for line in _lines(row))]))
     for status in statuses:
         for task, hold in status.holds.items():
             click.echo(f"\n{holding.summary(status.records, task, hold)}")
@@ -123,7 +126,20 @@ def _row(status: api.Status) -> dict[str, Any]:
     row = {"run": str(status.records), "state": state, "user": run["user"], "time": run["time"], "tasks": status.tasks}
     if status.alerts:
         row["alerts"] = [{"task": task, **alert} for task, alert in status.alerts]
+    if status.progress:
+        row["progress"] = {task: training.for_json(each) for task, each in status.progress.items()}
     return row | {"waits_for": status.waits_for} if status.waits_for else row
+
+
+def _lines(row: dict[str, Any]) -> list[list[str]]:
+    """Return a run's line of the table, and one more for each of its first tasks that train side by side."""
+    progress = {
+        task: training.facts(training.from_json(it), time.time()) for task, it in row.get("progress", {}).items()
+    }
+    if len(row["tasks"]) == 1:
+        return [[*_cells(**row), "  ".join(progress.get(row["tasks"][0], ()))]]
+    tasks = [["", "", "", "", f"  {task}", "  ".join(facts)] for task, facts in progress.items()]
+    return [[*_cells(**row), ""], *tasks[:_TRAINING_TASKS]]
 
 
 def _cells(run: str, state: str, user: str, tasks: list[str], waits_for: str = "", **row: Any) -> list[str]:

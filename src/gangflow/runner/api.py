@@ -20,11 +20,12 @@ from typing import NamedTuple, Protocol
 
 from gangflow.core import debug
 from gangflow.core.events import Emit, Event, Watch
+from gangflow.core.metrics import Progress
 from gangflow.core.records import Alert, End, Hold, Run
 from gangflow.core.settings import Settings
 from gangflow.exception import StoreError
 from gangflow.runner import holds, launch, lifecycle, waits
-from gangflow.store import fetching, lookup, runs
+from gangflow.store import fetching, lookup, metrics, runs
 from gangflow.store.base import Store
 from gangflow.store.lease import Lease, StillDriven, newest_lease, seems_alive
 from gangflow.store.runs import RunRecords
@@ -134,6 +135,7 @@ class Status(NamedTuple):
     waits_for: str  # if its state is WAITING
     holds: dict[str, Hold]  # by task
     alerts: list[tuple[str, Alert]]  # each with its task
+    progress: dict[str, Progress]  # of training, by running task
 
 
 def has_lost_owner(records: RunRecords) -> bool:
@@ -188,9 +190,11 @@ def status(records: RunRecords) -> Status | None:
         return None
     state, reason = state_and_reason(records)
     tasks = [] if state.has_ended else list(records.open_attempts())
+    latest = metrics.of_running_tasks(records) if tasks else {}
+    progress = {task: each["progress"] for task, each in latest.items()}
     alerts = records.present_alerts() if tasks else []
     is_driven = state in (State.RUNNING, State.WAITING)
-    return Status(records, run, state, tasks, reason, holds.of_run(records) if is_driven else {}, alerts)
+    return Status(records, run, state, tasks, reason, holds.of_run(records) if is_driven else {}, alerts, progress)
 
 
 def statuses(store: Store, with_ended: bool, warn: Callable[[str], None]) -> list[Status]:

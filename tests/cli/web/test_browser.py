@@ -3,10 +3,11 @@
 import shutil
 
 import pytest
-from client.stored_runs import CountingStore
+from client.stored_runs import CountingStore, add_run
 from playwright.sync_api import expect, sync_playwright
 
 from support.flows import gang, single
+from support.metrics import add_training
 
 from .site import add_foreach, add_output
 
@@ -122,3 +123,24 @@ def test_a_page_goes_on_reading_a_wide_run_and_searching_a_long_log(serve, page)
     page.get_by_label("text").fill("needle")
     page.keyboard.press("Enter")
     expect(page.locator("#lines span")).to_have_text(["the needle"])
+
+
+def test_curves_grow_live_and_show_a_restart_where_it_was_in_a_narrow_window_too(serve, page):
+    records = add_run(CountingStore(), 1, state=None)
+    add_training(records, range(801), ranks=2)
+    page.goto(f"{serve(records.store).url}/runs/{records}")
+    page.get_by_role("link", name="Metrics").click()
+    chart = page.get_by_role("img", name="loss")
+    expect(chart.locator(".line")).to_have_count(2)
+    add_training(records, range(500, 1001), attempt=1, ranks=2)
+    expect(chart.locator(".mark text")).to_have_text("attempt 2")
+    expect(page.locator("figcaption b")).to_have_text("1,000")
+    expect(page.locator("#ranks tr")).to_have_count(3)
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        whole = chart.evaluate("(it) => it.getBoundingClientRect().toJSON()")
+        for lost in (".faded .stroke", ".mark rect"):
+            box = chart.locator(lost).first.evaluate("(it) => it.getBoundingClientRect().toJSON()")
+            shares = [(box[side] - whole["left"]) / whole["width"] for side in ("left", "right")]
+            assert shares == pytest.approx([0.5, 0.8], abs=0.02)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width

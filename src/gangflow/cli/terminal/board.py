@@ -98,6 +98,12 @@ class Board:
                 task.waits_for = ""
             task.see(ranks, now)
 
+    def see_progress(self, name: str, progress: Progress, now: float) -> None:
+        """Record how far a task's training has got, for a view that is not told what ranks are doing."""
+        task = self._task(name, now)
+        if task:
+            task.progress = progress
+
     def hear(self, event: Event, now: float) -> None:
         """Record an event of the run."""
         if event["kind"] in ("finished", "reused"):

@@ -18,6 +18,7 @@ from gangflow.cli.terminal.summary import Summary
 from gangflow.cli.terminal.text import clock, labelled, parse_ranks, plain, write
 from gangflow.core.debug import ignoring
 from gangflow.core.events import Event, Line, Watch, overwritten
+from gangflow.core.metrics import Progress
 from gangflow.core.records import End, Run
 from gangflow.core.task_ids import name_ranks
 from gangflow.exception import StoreError
@@ -137,6 +138,11 @@ class Terminal:
             if kind == "started" and self._ranks and 1 < len(event["nodes"]) <= min(self._ranks):
                 has = name_ranks(range(len(event["nodes"])))
                 self._notice(f"--ranks hides all output of {task.partition('-')[0]}, which has {has}.", moment)
+
+    def show_progress(self, task: str, progress: Progress) -> None:
+        """Show how far a task's training has got, if there is a view."""
+        if self._live:
+            self._live.show_progress(task, progress)
 
     def show_lines(self, task: str, rank: int | None, lines: Sequence[Line]) -> None:
         if rank is not None and self._ranks is not None and rank not in self._ranks:

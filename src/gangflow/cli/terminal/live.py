@@ -17,6 +17,7 @@ from gangflow.cli.terminal.folding import Folding
 from gangflow.cli.terminal.text import clock, only_colours, plain, write
 from gangflow.core.debug import ignoring
 from gangflow.core.events import Event, Line, Rank, Watch
+from gangflow.core.metrics import Progress
 from gangflow.core.task_ids import name_ranks
 
 if TYPE_CHECKING:
@@ -79,6 +80,10 @@ class Live:
         with self._lock:
             self._chunks.append((time.monotonic(), self._upload()[0] + size))
             self._wake()
+
+    def show_progress(self, task: str, progress: Progress) -> None:
+        with self._lock:
+            self._board.see_progress(task, progress, time.time())
 
     def show_bar(self, line: str) -> None:
         """Show a progress bar in place of the view, until the line is empty."""

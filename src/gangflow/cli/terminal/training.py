@@ -72,5 +72,9 @@ def for_json(progress: Progress) -> dict[str, object]:
     return {**progress, "loss": loss if loss is None or math.isfinite(loss) else json.dumps(loss)}
 
 
+def from_json(data: Progress) -> Progress:
+    return {**data, "loss": None if data["loss"] is None else float(data["loss"])}
+
+
 def _rounded(value: float, digits: int) -> str:
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"

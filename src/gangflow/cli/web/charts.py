@@ -37,9 +37,10 @@ class Line(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """An upright line."""
+    """An upright line, with a shade up to `end`."""
 
     x: float
+    end: float
     label: str
     title: str
 
@@ -105,7 +106,7 @@ class Scale:
 
     def _linear(self, value: float) -> float:
         value = min(max(value, -_LARGEST), _LARGEST)
-        return math.log10(value) if self._is_logarithmic else value
+        return math.log10(max(value, 1 / _LARGEST)) if self._is_logarithmic else value
 
 
 class Chart:
@@ -126,15 +127,16 @@ class Chart:
         lines = sorted(self._lines, key=lambda it: (it.colour is not None, not it.is_faded, -(it.colour or 0)))
         return list(map(self._shape, lines))
 
-    def marks(self) -> Iterator[tuple[float, str, str]]:
-        """Yield each mark's place in percent, its label if there is room for it, and its title."""
+    def marks(self) -> Iterator[tuple[float, float, str, str]]:
+        """Yield each mark's place and width in percent, its label if there is room for it, and its title."""
         labelled = -math.inf
         for mark in sorted(self._marks):
             place = round(100 * self.across.at(mark.x), 2)
             has_room = place - labelled >= _LABELS_APART
             if has_room:
                 labelled = place
-            yield place, mark.label if has_room else "", mark.title
+            width = round(100 * self.across.at(mark.end) - place, 2)
+            yield place, max(width, 0), mark.label if has_room else "", mark.title
 
     def nans(self) -> str:
         """Return a path with a stroke wherever a value is not finite."""

@@ -25,17 +25,26 @@ class Cell(NamedTuple):
     share: float
 
 
-def lines_of(series: Series[Curve], label: str, colour: int | None, x_of: Callable[[Bucket], float]) -> list[Line]:
-    """Return a curve as a line, and what a restart has lost of it as a faded one."""
-    kept: list[Spot] = []
-    lost: list[Spot] = []
-    for each in series.data.buckets():
-        spot = Spot(x_of(each), each.mean, each.low, each.high, bool(each.not_finite))
-        if not math.isnan(spot.x):
-            (lost if each.step >= series.redone_from else kept).append(spot)
-    lines = [Line(label, colour, kept)] if kept else []
-    if lost:
-        lines.append(Line(label, colour, kept[-1:] + lost, is_faded=True))
+def lines_of(
+    attempts: list[Series[Curve]], label: str, colour: int | None, x_of: Callable[[Bucket], float], is_joined: bool
+) -> list[Line]:
+    """Return one rank's curves as lines, and what restarts have lost as faded ones. `is_joined` bridges attempts."""
+    lines = []
+    last: list[Spot] = []  # that was kept
+    for series in attempts:
+        kept: list[Spot] = []
+        lost: list[Spot] = []
+        for each in series.data.buckets():
+            spot = Spot(x_of(each), each.mean, each.low, each.high, bool(each.not_finite))
+            if not math.isnan(spot.x):
+                (lost if each.step >= series.redone_from else kept).append(spot)
+        if not is_joined:
+            last = []
+        if kept:
+            lines.append(Line(label, colour, last + kept))
+            last = kept[-1:]
+        if lost:
+            lines.append(Line(label, colour, last + lost, is_faded=True))
     return lines
 
 
@@ -107,12 +116,10 @@ class TaskCharts:
             return bucket.time - self._began if is_by_time else bucket.step
 
         shown = self._shown_ranks(series)
-        lines = [
-            line
-            for each in series
-            if each.rank in shown
-            for line in lines_of(each, f"rank {each.rank}", self.colours.get(each.rank), x_of)
-        ]
+        lines = []
+        for rank in sorted(shown):
+            own = [each for each in series if each.rank == rank]
+            lines += lines_of(own, f"rank {rank}", self.colours.get(rank), x_of, is_joined=not is_by_time)
         across = time_axis(max(spot.x for line in lines for spot in line.spots)) if is_by_time else STEPS
         is_resource = name in RESOURCE_UNITS
         text = functools.partial(value_text, name=name)
@@ -133,8 +140,10 @@ class TaskCharts:
             steps = [each.data.first_step for each in series if (each.run, each.attempt) == (run, attempt)]
             x = began - self._began if is_by_time else min(filter(math.isfinite, steps), default=None)
             if x is not None:
+                earlier = [each.data.last_step for each in series if self._attempts[each.run, each.attempt] < began]
+                end = x if is_by_time else max([x, *filter(math.isfinite, earlier)])
                 label = f"attempt {attempt + 1}" if attempt else "resumed"
-                marks.append(Mark(x, label, f"Attempt {attempt + 1} of run {run} begins"))
+                marks.append(Mark(x, end, label, f"Attempt {attempt + 1} of run {run} begins"))
         return marks
 
 

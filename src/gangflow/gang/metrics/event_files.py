@@ -33,7 +33,7 @@ class EventFiles:
         self._rank = rank
         self._name = re.compile(rf"{re.escape(_PREFIX)}(\d+)\.{re.escape(socket.gethostname())}(?:\.(\d+)\.\d+)?")
         self._pids = {rank.pid}  # all that it is known to have had
-        self._files: dict[tuple[int, int], tuple[EventFile, Writer, str]] = {}  # by inode, with the prefix of its tags
+        self._files: dict[object, tuple[EventFile, Writer, str]] = {}  # each with the prefix of its tags
         self._folders: set[str] = set()  # of those files
         self._search_due = 0.0
         self._has_searched_last = False
@@ -65,30 +65,38 @@ class EventFiles:
         if found:
             self._pids |= rank.source.pids() | _pythons_of_script(rank.source.config.folder)
         is_first_on_host = rank.source.rank % rank.source.neighbours == 0
-        for path in sorted(found, key=lambda path: (len(Path(path).parts), os.path.basename(path))):
-            match = self._name.match(os.path.basename(path))
+        copies: dict[object, list[tuple[int, int, str, int | None]]] = {}  # a checkpoint may hold one
+        for path, is_not_shared in found.items():
+            name = os.path.basename(path)
+            match = self._name.match(name)
             if not match or int(match[1]) < int(rank.began):
                 continue
             pid = int(match[2]) if match[2] else None  # tensorboardX and TensorFlow 1 name none
-            is_ours = pid in self._pids if pid else is_first_on_host and found[path]
+            is_ours = pid in self._pids if pid else is_first_on_host and is_not_shared
             if is_ours:
                 with ignoring(OSError):
-                    self._follow(path, pid)
+                    status = os.stat(path)
+                    identity = name if pid else (name, status.st_ino)
+                    copies.setdefault(identity, []).append((-status.st_size, status.st_ctime_ns, path, pid))
+        originals = {identity: min(each)[2:] for identity, each in copies.items()}
+        for identity, (path, pid) in sorted(originals.items(), key=lambda item: _order(item[1][0])):
+            self._follow(identity, path, pid)
 
-    def _follow(self, path: str, pid: int | None) -> None:
-        status = os.stat(path)
-        inode = (status.st_dev, status.st_ino)
-        if inode in self._files and os.path.basename(self._files[inode][0].path) == os.path.basename(path):
-            self._files[inode][0].path = path  # its folder may have been renamed
+    def _follow(self, identity: object, path: str, pid: int | None) -> None:
+        if identity in self._files:
+            self._files[identity][0].path = path  # its folder may have been renamed
             return
-        if any(os.path.basename(file.path) == os.path.basename(path) for file, _, _ in self._files.values()) and pid:
-            return  # a copy, as in a checkpoint
         folder = os.path.dirname(path)
         label = os.path.basename(folder)
         # A run's own folder often has the time in its name, which would break each curve at a restart.
         is_part_of_name = label.lower() in _SPLITS or os.path.dirname(folder) in self._folders
-        self._files[inode] = (EventFile(path), (label, (folder, pid)), f"{label}/" if is_part_of_name else "")
+        self._files[identity] = (EventFile(path), (label, (folder, pid)), f"{label}/" if is_part_of_name else "")
         self._folders.add(folder)
+
+
+def _order(path: str) -> tuple[list[int], int]:
+    """Sort files as they were made, by the time, the process and the count in their names."""
+    return [int(part) for part in os.path.basename(path).split(".") if part.isdecimal()], path.count("/")
 
 
 def _pythons_of_script(agent_folder: str) -> set[int]:

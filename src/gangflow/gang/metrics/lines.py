@@ -30,6 +30,7 @@ class LinesFile:
         self._checked = b""
         self._rest = b""  # of a line that has not ended
         self._count = 0  # of lines
+        self._read_at = time.time()
         self._step = math.nan
         self._is_skipping = False  # the rest of a line that is too long
         self._has_complained = False
@@ -43,9 +44,11 @@ class LinesFile:
         if self._is_skipping and lines:
             self._is_skipping = False
             lines[0] = b""
-        now = time.time()
-        for line in lines:
+        since = self._read_at
+        self._read_at = time.time()
+        for number_in_round, line in enumerate(lines, 1):
             self._count += 1
+            now = since + (self._read_at - since) * number_in_round / len(lines)  # as if they had come evenly
             for part in line.split(b"\r"):
                 self._add(batch, part.decode(errors="replace").strip("\ufeff \t"), now)
         if len(self._rest) > LONGEST_LINE:

@@ -17,7 +17,6 @@ from gangflow.store.runs import RunRecords
 
 STORING_SECONDS = 2.0
 MOST_WAITING = 10_000_000  # points, of 24 bytes each
-_LAST_TRIES = 3
 
 
 class Recorder:
@@ -86,10 +85,8 @@ class Recorder:
             else:
                 await self._changes.until(lambda: self._is_over, STORING_SECONDS)
             spent = now() - began
-        for _ in range(_LAST_TRIES):
-            if not self._has_news or await self._store():
-                return
-        self._notice("Its last metrics could not be stored.")
+        if self._has_news and not await self._store():
+            self._notice("Its last metrics could not be stored.")
 
     async def _store(self) -> bool:
         """Store all that has come so far, and return whether that has worked."""

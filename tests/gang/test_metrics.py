@@ -1,0 +1,88 @@
+"""What the leader stores and says of its ranks' metrics."""
+
+import math
+
+from gangflow.gang.metrics import recorder
+from gangflow.store.metrics.reading import TaskMetrics
+
+from .harness import TASK, ScriptedGang
+
+
+def metrics_of(world):
+    world.records.run_record.claim({"kind": "flow", "origin": None})
+    return TaskMetrics(world.records, TASK)
+
+
+def notices(gang):
+    return [event["text"] for event in gang.launcher.events_of("notice")]
+
+
+def test_all_ranks_points_are_stored_together_within_two_seconds_and_outlast_the_leader(world):
+    gang = ScriptedGang(world, size=20).run()
+    for member in gang.members:
+        member.log_metrics(1, loss=member.rank)
+    world.advance(2.1)
+    gang.leader.process.kill()
+    assert [(point.rank, point.value) for point in metrics_of(world).points("loss")] == [(n, n) for n in range(20)]
+    assert len(world.store.keys(f"{world.records.folder}/metrics")) == 2
+
+
+def test_the_step_is_that_of_the_furthest_series_and_gives_the_rate_and_the_time_left(world):
+    gang = ScriptedGang(world, size=2).run()
+    for second in range(1, 100):
+        step = 10 * second if second < 30 else 300 + 2 * (second - 30)
+        gang[1].log_metrics(step, time=second, total_steps=1000, loss=7)
+        gang[0].log_metrics(step, time=second, val_loss=5, loss=1 / second)
+        gang[0].log_metrics(second // 10, time=second, accuracy=0.5)  # by epoch
+    gang.succeed()
+    progress = metrics_of(world).progress()
+    assert (progress["step"], progress["rate"], progress["seconds_left"]) == (438, 2, 281)
+    assert (progress["loss_name"], progress["loss"]) == ("loss", 1 / 99)
+    assert metrics_of(world).last() == {"loss": 1 / 99, "val_loss": 5, "accuracy": 0.5}
+
+
+def test_the_first_nan_of_a_loss_is_pointed_out_in_each_attempt(world):
+    gang = ScriptedGang(world, size=2, retries=1).run()
+    gang[0].log_metrics(1, grad_norm=math.nan, best_loss=math.inf, loss=1)
+    for step, member in enumerate([gang[1], gang[0], gang[1]], 1000):
+        member.log_metrics(step, loss=math.nan)
+    gang[1].fail()
+    gang.wind_down()
+    gang.run()[0].log_metrics(math.nan, Loss=math.nan)
+    assert notices(gang) == ["'loss' has turned NaN at step 1,000, on rank 1.", "'Loss' has turned NaN, on rank 0."]
+
+
+def test_idle_gpus_are_told_after_five_minutes_once_and_counted_together(world):
+    gang = ScriptedGang(world, size=2).run()
+
+    def use(minutes, first, second):
+        for _ in range(2 * minutes):
+            for member, percent in zip(gang.members, (first, second), strict=True):
+                member.log_metrics(gpu_use={f"GPU-{member.rank}": percent})
+                world.advance(15)
+        return metrics_of(world).progress()
+
+    assert not use(4, 0, 0) and not use(1, 90, 90) and not use(4, 0, 0) and not use(1, 90, 90)
+    assert use(6, 90, 1)["idle_gpus"] == 1
+    assert use(1, 90, 90)["idle_gpus"] == 0
+    assert use(12, 0, 0)["idle_gpus"] == 2
+    assert [text.partition(". ")[0] for text in notices(gang)] == [
+        "1 of its 2 GPUs has been idle for 5 minutes, the first on rank 1",
+        "All 2 of its GPUs have been idle for 5 minutes",
+    ]
+
+
+def test_points_wait_for_a_store_that_is_away_up_to_a_limit(world, monkeypatch):
+    monkeypatch.setattr(recorder, "MOST_WAITING", 5)
+    gang = ScriptedGang(world, size=1).run()
+    world.store.is_broken = True
+    for step in range(7):
+        gang[0].log_metrics(step, loss=1)
+        world.advance(3)
+    world.store.is_broken = False
+    world.advance(5)
+    gang[0].log_metrics(7, loss=1)
+    gang.succeed()
+    assert [point.step for point in metrics_of(world).points("loss")] == [0, 1, 2, 3, 4, 7]
+    assert notices(gang) == ["Some metrics are left out, since the store has not taken them in time."]
+    assert not gang.verdict["cause"]

@@ -1,0 +1,161 @@
+"""Writing and reading a task's metrics."""
+
+import math
+
+import pytest
+from client.stored_runs import CountingStore, add_run
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gangflow.exception import GangflowError, StoreError
+from gangflow.store.metrics import writer
+from gangflow.store.metrics.curves import Curve
+from gangflow.store.metrics.reading import TaskMetrics, tasks_with_metrics
+from gangflow.store.runs import new_verdict
+from support.metrics import add_training, column
+
+
+@pytest.fixture
+def records():
+    return add_run(CountingStore(), 1, state=None)
+
+
+def objects(records):
+    return records.store.keys(records.metric_points_folder)
+
+
+def steps_of(records, **options):
+    return [(each.step, each.attempt) for each in TaskMetrics(records, "end").points("loss", **options)]
+
+
+@settings(max_examples=40, deadline=None)
+@given(st.lists(st.lists(st.floats(), min_size=1, max_size=30), min_size=1, max_size=8))
+def test_a_curve_keeps_each_buckets_extremes_and_nans_however_its_points_arrive(parts):
+    curve = Curve(0, 0)
+    values = []
+    for part in parts:
+        again = values[-2:]  # as from pieces that overlap
+        piece = column(range(len(values) - len(again), len(values) + len(part)), again + part)
+        piece.start = len(values) - len(again)
+        curve.add(piece, 8)
+        values += part
+    buckets = curve.buckets()
+    assert len(buckets) <= 8 and curve.count == len(values) and curve.last_step == len(values) - 1
+    for number, bucket in enumerate(buckets):
+        own = values[number * curve.width : (number + 1) * curve.width]
+        finite = list(filter(math.isfinite, own))
+        assert (bucket.finite, bucket.not_finite) == (len(finite), len(own) - len(finite))
+        if finite:
+            assert (bucket.low, bucket.high) == (min(finite), max(finite))
+            assert (
+                abs(bucket.mean / 4 - sum(it / 4 / len(finite) for it in finite)) <= 1e-9 * max(map(abs, finite)) + 1e-9
+            )
+
+
+def test_objects_grow_with_neither_ranks_nor_writes():
+    counts = []
+    for ranks in (1, 32):
+        records = add_run(CountingStore(), 1, state=None)
+        add_training(records, range(300), ranks=ranks, at_once=1)
+        counts.append(len(objects(records)))
+        assert [it.value for it in TaskMetrics(records, "end").points("loss", rank=ranks - 1)] == list(range(300))
+    assert counts == [13, 13]  # 300 is 454 in base 8
+
+
+def test_the_curves_of_a_million_steps_take_few_requests_and_bytes_and_keep_a_spike(records):
+    add_training(
+        records, range(1_000_000), at_once=7000, value=lambda step, rank: 9 if step == 654_321 else 1 / (step + 1)
+    )
+    stored = sum(map(len, records.store.values.values()))
+    records.store.calls = 0
+    records.store.bytes = 0
+    (series,) = TaskMetrics(records, "end").curves()["loss"]
+    assert records.store.calls <= 10 and records.store.bytes < stored / 10
+    assert (series.data.count, series.data.last_step) == (1_000_000, 999_999)
+    (spike,) = (each for each in series.data.buckets() if each.high == 9)
+    assert 0 <= spike.step - 654_321 < 2048
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+@pytest.mark.parametrize("failing", ["put", "delete"])
+def test_a_store_that_fails_now_and_then_loses_and_doubles_nothing(records, monkeypatch, failing, is_written):
+    monkeypatch.setattr(writer, "FULL_PIECE", 50)
+    monkeypatch.setattr(writer, "_BEYOND_OVERVIEW", 7)
+    real = getattr(records.store, failing)
+    calls = []
+
+    def unreliable(*arguments):
+        calls.append(arguments)
+        if len(calls) % 3 or is_written:
+            real(*arguments)
+        if not len(calls) % 3:
+            raise StoreError("no reply")
+
+    monkeypatch.setattr(records.store, failing, unreliable)
+    writing = writer.MetricsWriter(records, "end", 0)
+    for step in range(0, 140, 2):
+        columns = {("loss", 0): column([step, step + 1], [1, 1])}
+        try:
+            writing.append(columns)
+        except StoreError:
+            writing.append(columns)
+        writing.tidy()
+        assert steps_of(records) == [(each, 0) for each in range(step + 2)]
+        assert TaskMetrics(records, "end").curves()["loss"][0].data.count == step + 2
+
+
+def test_a_reader_follows_a_merge_but_reports_a_piece_that_is_lost(records, monkeypatch):
+    writing = writer.MetricsWriter(records, "end", 0)
+    for step in range(7):
+        writing.append({("loss", 0): column([step], [1])})
+    keys = records.store.keys
+
+    def keys_before_merge(folder):
+        listed = keys(folder)
+        if len(listed) == 7 and folder.endswith("/0"):
+            writing.append({("loss", 0): column([7], [1])})
+            writing.tidy()
+        return listed
+
+    monkeypatch.setattr(records.store, "keys", keys_before_merge)
+    assert len(steps_of(records)) == 8
+    writing.append({("loss", 0): column([8], [1])})
+    records.store.delete(f"{records.metric_points_folder}/end/0/0-8.bin")
+    with pytest.raises(StoreError, match="has lost a piece"):
+        steps_of(records)
+
+
+def test_steps_that_a_later_attempt_does_again_are_marked_name_by_name(records):
+    add_training(records, range(1, 7), ranks=2, names=("loss", "epoch"))
+    add_training(records, range(5, 9), attempt=1)
+    add_training(records, range(3, 5), attempt=2)  # from an older checkpoint
+    assert steps_of(records, rank=0) == [(1, 0), (2, 0), (3, 2), (4, 2)]
+    assert steps_of(records, rank=1) == [(1, 0), (2, 0)]
+    every = TaskMetrics(records, "end").points(rank=0, with_redone=True)
+    assert [(it.name, it.step) for it in every if it.is_redone] == [("loss", n) for n in (3, 4, 5, 6, 5, 6, 7, 8)]
+    with pytest.raises(GangflowError, match=r"has no 'los'.*loss"):
+        TaskMetrics(records, "end").points("los")
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_succeeded", "steps", "expected"),
+    [
+        ("flow", False, range(3, 5), [1, 2, 3, 4]),
+        ("flow", True, None, [1, 2, 3]),  # reused
+        ("flow", True, range(7, 9), [7, 8]),  # run anew, by `resume STEP`
+        ("script", True, range(4, 6), [1, 2, 3, 4, 5]),
+    ],
+)
+def test_a_resumed_run_goes_on_from_its_origins_curve(kind, has_succeeded, steps, expected):
+    origin = add_run(CountingStore(), 1, state=None, kind=kind)
+    add_training(origin, range(1, 4))
+    add_training(origin, range(1, 4), task="other")
+    spec = {"size": 1, "nproc": 1, "lineage": "", "run": origin.id}
+    verdict = origin.conclude("end", new_verdict(spec, 0, cause=None if has_succeeded else {"kind": "exception"}))
+    resumed = add_run(origin.store, 2, state=None, kind=kind, origin=origin.id)
+    if steps:
+        add_training(resumed, steps)
+    else:
+        resumed.conclude("end", verdict)
+    assert [step for step, _ in steps_of(resumed)] == expected
+    assert list(tasks_with_metrics(resumed)) == ["end"]
