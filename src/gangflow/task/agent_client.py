@@ -70,11 +70,14 @@ class AgentClient:
         faulthandler.register(STACKS_SIGNAL, stacks)
 
     def show_collectives(self) -> None:
-        """Let the agent see the collectives of this process and its forks, if the gang is watched for hangs."""
+        """Let the agent see the collectives of this process and of those that it starts, if the gang is watched."""
         if is_watched_for_hangs(self.attempt_spec["task_spec"]):
             from gangflow.gang.hangs import probe  # which an ordinary step does not need
 
             self._end_probe = probe.install(self.attempt_spec["folder"])
+            folders = (os.path.join(os.path.dirname(probe.__file__), "for_children"), os.environ.get("PYTHONPATH"))
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+            os.environ[probe.FOLDER_VARIABLE] = self.attempt_spec["folder"]
 
     def records(self) -> RunRecords:
         """Open the run's store as the agent does, whatever `@environment`, `@secrets` or the flow's file has set."""

@@ -28,7 +28,6 @@ def run(flow: type[FlowSpec], given: Sequence[str]) -> int:
         raise SystemExit("Error: This command line belongs to a task that has ended. Use `run` or `resume`.") from None
     connection.sendall(wire.encode(Reenter(op="reenter", pid=os.getpid())))
     agent = AgentClient(connection.detach())
-    agent.show_collectives()
     if agent.attempt_spec["is_task"]:
         agent.show_stacks()
         return Task(agent).run_step(flow)

@@ -3,7 +3,7 @@
 import pytest
 
 from gangflow.gang.hangs import diagnosis
-from gangflow.gang.hangs.diagnosis import Process
+from gangflow.gang.hangs.processes import Process
 
 from .traces import BACKWARD, C10D, READING, pending, stack, trace
 
@@ -88,10 +88,23 @@ def test_ranks_that_wait_for_each_other_in_two_groups_are_a_deadlock():
         process(0, pending(name="barrier"), is_threaded=True),
         process(0, pending(name="barrier"), pending(name="recv 0<-1", is_p2p=True)),
         process(0),
+        process(0, pending(name="barrier"), at=C10D.replace("all_reduce", "recv")),
+        process(0, pending(name="barrier"), seconds=0.1),
         process(0, at=READING, condition="busy"),
         Process(0, 0, "a", "asleep", C10D, has_group=True),
     ],
-    ids=["asynchronous", "computing", "saving", "threads", "NCCL's recv", "Gloo's recv", "evaluating", "no answer"],
+    ids=[
+        "asynchronous",
+        "computing",
+        "saving",
+        "threads",
+        "NCCL's recv",
+        "Gloo's recv",
+        "recv beside one",
+        "moving",
+        "evaluating",
+        "no answer",
+    ],
 )
 def test_no_deadlock_is_certain_while_one_rank_could_end_it(doubt):
     assert outcome([doubt, process(1, pending(name="broadcast")), *waiting([2, 3])])[0] == "hang"
@@ -100,6 +113,11 @@ def test_no_deadlock_is_certain_while_one_rank_could_end_it(doubt):
 def test_a_collective_that_all_have_entered_blames_nobody():
     finding = diagnosis.of_collectives(waiting(range(4)))
     assert (finding.kind, finding.ranks) == ("hang", []) and "suspect the network" in finding.text
+
+
+def test_a_member_that_is_gone_is_no_deadlock():
+    finding = diagnosis.of_collectives(waiting(range(3)))
+    assert (finding.kind, finding.ranks) == ("hang", []) and finding.text.endswith("has left the group")
 
 
 def test_inputs_of_different_sizes_are_no_mismatch_where_they_are_allowed():

@@ -140,3 +140,24 @@ def test_times_that_cannot_work_are_refused(project):
     project.script("")
     assert "3 s or more" in project.tool("run", "train.py", code=1, env={"GANGFLOW_HANG_AFTER": "1"}).stderr
     assert "--stall-timeout" in project.tool("run", "--stall-timeout", "soon", "train.py", code=1).stderr
+
+
+@pytest.mark.framework
+def test_a_python_that_a_step_starts_is_seen_although_its_rank_holds_the_gil(project):
+    body = """
+        assert "torch" not in sys.modules and sys.is_customized
+        import torch.distributed as dist
+        rank = int(os.fork() == 0)
+        dist.init_process_group("gloo", rank=rank, world_size=2)
+        for _ in range(30):
+            dist.barrier()
+            time.sleep(0.1)
+        __import__("re").match("(a*)*b", "a" * 100) if rank == 0 else dist.barrier()
+    """
+    project.script(body)
+    project.write("site/sitecustomize.py", "import sys\nsys.is_customized = True")
+    project.flow(flows.gang("subprocess.run([sys.executable, 'train.py'])", size=1))
+    run = project.start("run", env=SOON | {"PYTHONPATH": str(project.folder / "site")})
+    run.wait_for(r"Hang: rank 0 on \S+ holds up barrier 31, where rank 1 has waited for \d+ s; it is busy\.")
+    run.signal(signal.SIGINT)
+    run.wait(130)

@@ -167,6 +167,6 @@ def test_a_straggler_is_named_whatever_the_nodes_clocks_say(world, slow):
         train(gang, 1)
         if second == 65:
             assert alerts(gang) == ([("straggler", [1])] if slow else [])
-    expected = "Straggler: rank 1 on node-1 is a straggler: the others wait 23% of the time, which makes training take"
+    expected = "Straggler: rank 1 on node-1 keeps the others waiting 23% of the time, which makes training take"
     assert alerts(gang) == []
     assert [text[: len(expected)] for text in said(gang)] == [expected, "No rank is a straggler any more."] * bool(slow)

@@ -13,80 +13,19 @@ whose peer is not known, and a program that makes collectives from several threa
 """
 
 import collections
-import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 from gangflow.core.task_ids import name_ranks
-from gangflow.gang.hangs.samples import Condition, Operation, Trace
+from gangflow.gang.hangs.processes import Process
+from gangflow.gang.hangs.samples import Operation
 
 T = TypeVar("T")
-_FRAME = re.compile(r'(?m)^  File "(.*)", line (\d+), in (.*)(?:\n    (.*))?$')
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[\d.]*t?/|^<")
-# Files whose functions do little else than wait for other ranks.
-_WAITING_FILE = re.compile(
-    r"torch/distributed/(distributed_c10d|rendezvous|_functional_collectives)\.py$|xgboost/(collective|rabit)\.py$"
-    r"|jax/(_src/distributed|experimental/multihost_utils)\.py$|/horovod/"
-)
-# Lines of DDP that wait for a collective, if one is unfinished and nothing computes.
-_WAITING_LINE = re.compile(r"run_backward\(|_rebuild_buckets\(|\bdist\._")
-_WAITING_FOR_GPU = re.compile(r"\.(item|cpu|tolist)\(\)|synchronize\(")  # any use of a result waits
 _SAME_SHAPES = ("all_reduce", "broadcast", "reduce")  # the others may have inputs that differ between ranks
+_SETTLED_SECONDS = 2.0  # since its last collective; the processes are not all sampled at one instant
 _MOST_SPANS = 4
 _MOST_PLACES = 3
 _CONDITIONS = {"busy": "busy", "asleep": "asleep", "stopped": "stopped by a signal"}
-
-
-class Process(NamedTuple):
-    """A process that has a process group, or else all processes of a rank."""
-
-    rank: int  # in the gang
-    number: int  # its rank in PyTorch, which differs if one rank has started several
-    node: str
-    condition: Condition = ""
-    stack: str = ""
-    trace: Trace | None = None
-    has_group: bool = False
-    is_idle: bool = False  # its rank has not computed for long
-
-    @property
-    def pending(self) -> list[Operation]:
-        return self.trace["pending"] if self.trace else []
-
-    @property
-    def latest(self) -> list[Operation]:
-        return self.trace["latest"] if self.trace else []
-
-    @property
-    def is_on_gpu(self) -> bool:
-        return any(pending["backend"] == "nccl" for pending in self.pending)
-
-    @property
-    def is_working(self) -> bool:
-        """Whether any of its threads computes. One that waits for a GPU only spins."""
-        return self.condition == "busy" and not self.is_on_gpu
-
-    @property
-    def is_waiting(self) -> bool:
-        """Whether its main thread waits for others."""
-        frames = _frames(self.stack)
-        if not frames:
-            return False
-        file, _, _, code = frames[-1]
-        if (self.pending and ".wait()" in code) or (self.is_on_gpu and _WAITING_FOR_GPU.search(code)):
-            return True
-        return not self.is_working and bool(_WAITING_FILE.search(file) or (self.pending and _WAITING_LINE.search(code)))
-
-    @property
-    def place(self) -> str:
-        """The latest line of the user's own code, or else of any. It is empty if the stack is not known."""
-        frames = _frames(self.stack)
-        own = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames
-        if not own:
-            return ""
-        file, line, function, _ = own[-1]
-        where = f"{file.rpartition('/')[2]}:{line}"
-        return where if function == "<module>" else f"{where}, in {function}"
 
 
 class Finding(NamedTuple):
@@ -139,7 +78,7 @@ def of_collectives(processes: Sequence[Process]) -> Finding | None:
         return of_stacks(processes)  # the absent ones wait in turn, for a receive perhaps
     if not stuck:
         return _all_wait(processes)
-    if all(each.is_entered_by_all for each in stuck):
+    if not any(each.absent for each in stuck):
         return Finding("hang", [], _unfinished(stuck[0]))
     return _crossed(processes, is_deadlock)
 
@@ -267,7 +206,7 @@ def _is_deadlock(processes: Sequence[Process], stuck: Sequence[_Stuck]) -> bool:
     for process in processes:
         if not process.trace or process.trace["is_threaded"] or not process.is_waiting or process.is_working:
             return False
-        if not process.pending or any(pending["is_p2p"] for pending in process.pending):
+        if not process.pending or process.is_in_p2p or process.trace["seconds"] < _SETTLED_SECONDS:
             return False
     # What follows a mismatch in its own group never gets its turn, although all may have entered it.
     mismatched = {each.entries[0][1]["group"] for each in stuck if len(each.sides) > 1}
@@ -323,6 +262,8 @@ def _sides(entries: list[_Entry], key: Callable[[Operation], Hashable]) -> list[
 def _unfinished(stuck: _Stuck) -> str:
     waiting = [process for process, _ in stuck.entries]
     there = f"{_numbers(waiting)} {_have_waited(stuck.entries)}"
+    if not stuck.is_entered_by_all:
+        return f"{there} in {_title(stuck.entries[0][1])}, for a process that has ended or has left the group"
     return f"every rank has entered {_title(stuck.entries[0][1])}, where {there}; suspect the network or a GPU"
 
 
@@ -393,11 +334,6 @@ def _some(told: list[str]) -> str:
     if len(told) > _MOST_PLACES:
         told = [*told[: _MOST_PLACES - 1], told[-1], "others are elsewhere"]
     return "; ".join(told)
-
-
-def _frames(stack: str) -> list[tuple[str, str, str, str]]:
-    """Return the main thread's frames, the latest last, each as a file, a line, a function and the line's code."""
-    return _FRAME.findall(stack.partition("\nThread ")[0])
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

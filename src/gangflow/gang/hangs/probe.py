@@ -1,7 +1,7 @@
 """Answers an agent's questions about this process's collectives, from a thread that reads PyTorch's flight recorder.
 
-A script's Python gets a copy of this file beside its `sitecustomize`, so it imports nothing of ours, and runs on any
-Python from 3.7. It must not harm the program:
+A script's Python gets a copy of this file beside its `sitecustomize`, and one that a step starts loads it through
+`for_children/`. So it imports nothing of ours, and runs on any Python from 3.7. It must not harm the program:
 
 - It never imports PyTorch. Where one of PyTorch's private calls is absent or fails, it does without.
 - The thread lives from `init_process_group` to `destroy_process_group`, when the process has PyTorch's threads anyway.
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from gangflow.gang.hangs.samples import Arrivals, Operation, Trace
 
 SOCKET = "hang"  # in the agent's folder; a process that fails leaves a file of this name and its id
+FOLDER_VARIABLE = "_GANGFLOW_AGENT_FOLDER"  # tells it to the Pythons that a step starts
 _C10D = "torch.distributed.distributed_c10d"
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _CONNECT_SECONDS = 0.5  # between tries; an agent listens only once its task has lasted

@@ -22,7 +22,8 @@ from gangflow.gang import protocol
 from gangflow.gang.connection import BEAT_SECONDS
 from gangflow.gang.hangs import diagnosis, stragglers
 from gangflow.gang.hangs.alerts import Alerts
-from gangflow.gang.hangs.diagnosis import Finding, Process
+from gangflow.gang.hangs.diagnosis import Finding
+from gangflow.gang.hangs.processes import Process
 from gangflow.gang.hangs.samples import LAST_SAMPLE, Arrivals
 from gangflow.gang.hangs.stragglers import Member
 from gangflow.gang.leader.progress import AttemptProgress
@@ -82,7 +83,8 @@ class Watcher:
     async def explain_stall(self) -> Finding | None:
         """Return who holds up a gang that has stalled, if its collectives or a stopped process tell."""
         signs = _Signs(self._progress.stopped(0), bool(self._progress.with_collectives), frozenset(), False)
-        return await self._diagnose(signs) if any(signs) else None
+        processes = await self._survey(signs) if any(signs) else None
+        return self._diagnose(processes, signs) if processes else None
 
     async def look_at_survivors(self) -> None:
         """See who never came to a collective that has just failed."""
@@ -117,9 +119,11 @@ class Watcher:
                 shown = None
                 self._alerts.clear_hang()
             elif now() >= due:
-                finding = await self._diagnose(signs)
-                if signs != self._signs():
+                processes = await self._survey(signs)
+                if not processes or signs != self._signs():
+                    suspected = None
                     continue
+                finding = self._diagnose(processes, signs)
                 if finding and not (suspected and _is_same(suspected, finding)):
                     due = 0 if not suspected else now() + self._after / _STOPPED_SOONER
                 elif finding and finding.kind == "deadlock":
@@ -150,13 +154,15 @@ class Watcher:
             has_collectives and bool(self._stall and now() - progress.collectives.last >= self._stall / 2),
         )
 
-    async def _diagnose(self, signs: _Signs) -> Finding | None:
+    async def _survey(self, signs: _Signs) -> list[Process] | None:
+        """Sample all ranks, and note for the stall timeout which of them wait."""
         moved = self._progress.collectives.last
         processes = await self._processes(list(self._ranks), signs.idle)
-        if not processes:
-            return None
-        if self._progress.with_collectives and moved == self._progress.collectives.last:
+        if processes and self._progress.with_collectives and moved == self._progress.collectives.last:
             self._progress.waiting = {process.rank for process in processes if process.is_waiting}
+        return processes
+
+    def _diagnose(self, processes: list[Process], signs: _Signs) -> Finding | None:
         workers = [process for process in processes if not self._ranks[process.rank].is_server]
         finding = diagnosis.of_stopped(processes) if signs.stopped else None
         if not finding and signs.is_still:
@@ -246,12 +252,12 @@ class Watcher:
         share = min(max(named.values()), 0.99)
         nodes = sorted({self._ranks[member.rank].slot.node for member in named})
         if len(named) == 1:
-            who = f"{diagnosis.name_process(*next(iter(named)), nodes[0])} is a straggler"
+            who = f"{diagnosis.name_process(*next(iter(named)), nodes[0])} keeps"
         else:
             where = ", ".join(nodes) if len(nodes) <= 3 else f"{len(nodes):,} nodes"
-            who = f"{name_ranks({member.number for member in named}, 4)} on {where} are stragglers"
+            who = f"{name_ranks({member.number for member in named}, 4)} on {where} keep"
         longer = share / (1 - share)
-        return f"{who}: the others wait {share:.0%} of the time, which makes training take {longer:.0%} longer"
+        return f"{who} the others waiting {share:.0%} of the time, which makes training take {longer:.0%} longer"
 
 
 def _processes_of(rank: RankRun, sample: protocol.Sample | None, is_idle: bool) -> list[Process]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gangflow.core.aio import first_of, now
 from gangflow.core.causes import Cause
+from gangflow.core.debug import ignoring
 from gangflow.core.gang import TaskSpec, is_watched_for_hangs
 from gangflow.core.records import AttemptAlerts
 from gangflow.gang import protocol
@@ -103,9 +104,11 @@ class Stalls:
 
         alerts = Alerts(self._attempt, self._ranks, self._record, self._say)
         self._watcher = Watcher(self._task_spec["policy"], self._ranks, self.progress, alerts)
-        finding = await self._watcher.run()
-        cause: Cause = {"kind": "deadlock", "message": finding.text, "rank": finding.ranks[0]}
-        return Stall(cause, self.progress.collectives.last)
+        with ignoring(Exception):  # what a private call of PyTorch's returns must not end the training
+            finding = await self._watcher.run()
+            cause: Cause = {"kind": "deadlock", "message": finding.text, "rank": finding.ranks[0]}
+            return Stall(cause, self.progress.collectives.last)
+        return await asyncio.Future()
 
     def _last_progress(self) -> float:
         return max(self.progress.last(), self._timer.saved)
