@@ -140,6 +140,33 @@ def test_shards_count_only_once_every_rank_has_saved(project):
     assert sorted(run(project, body, "retry", size=3).results) == [f"epoch 2 of rank {rank}" for rank in range(3)]
 
 
+def test_shards_of_another_size_are_an_error_that_names_the_way_out(project):
+    body = """
+    if not current.origin_run_id:
+        key = save(rank, shard=True)["key"]
+        Path(f"key-{rank}").write_text(key)
+        until(f"key-{1 - rank}")
+        raise ValueError
+    key = Path("key-1").read_text()
+    said = []
+    for call in (lambda: load(shard=True), current.checkpoint.list, lambda: load(key, shard=True), lambda: load(key)):
+        try:
+            said.append(call())
+        except GangflowError as error:
+            said.append(str(error))
+    if os.environ["RANK"] == "3":
+        result(said)
+    """
+    source = gang(body, size=2, top=TOP)
+    project.flow(source)
+    first = project.run("run", code=1).run_id
+    project.flow(source.replace("@parallel", "@parallel(nproc_per_node=2)"))
+    *errors, part = project.run("resume").result
+    sizes = f"run F/{first} saved this sharded checkpoint with 2 ranks, and the step now has 4. Give it 2 again"
+    assert [sizes in error for error in errors] == [True] * 3 and part == "1"
+    assert project.run("resume", "train", "--origin-run-id", first).result[:2] == [None, []]
+
+
 def test_a_slow_rank_loads_what_the_first_did_however_far_that_has_got(project):
     body = """
     if not attempt:

@@ -25,7 +25,7 @@ from gangflow.store import mentions
 from gangflow.store.checkpoints import KEY, Checkpoints, Entry, group_of
 from gangflow.store.runs import RunRecords, newest_first
 from gangflow.task.holds import Holds
-from gangflow.task.saved import Saved
+from gangflow.task.saved import Saved, other_size
 
 KEEP = 3
 _EAGER_RUNS = 100  # the newest, which load_policy="eager" looks through
@@ -289,7 +289,10 @@ class Checkpointer:
         flow, run, name, place = match.groups()
         series = Checkpoints(RunRecords(self._records.store, flow, run), name)
         entry = Entry.parse(place)
-        if shard and entry.shards == self._size:
+        if shard and entry.shards:
+            if entry.shards != self._size:
+                by_parts = "To divide it anew, load each rank's own reference, without shard=True"
+                raise other_size(series, entry, self._size, by_parts)
             entry = entry._replace(rank=self._rank)
         record = series.describe(entry)
         if not record:

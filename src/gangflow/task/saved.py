@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from gangflow.exception import GangflowError
 from gangflow.store.checkpoints import Checkpoints, Entry, complete_shards
 
 Stored = tuple[Checkpoints, Entry]
@@ -26,9 +27,10 @@ class Saved:
         """`chain` has the task's series in each run, newest first. `counts` chooses among their whole checkpoints."""
         self._chain = chain
         self._rank = rank
+        self._size = size
         self._nproc = nproc
         self._whole: list[Stored] = []  # both newest first
-        self._shards: list[Stored] = []
+        self._shards: list[Stored] = []  # the first part stands for a checkpoint of another size
         self._savers: dict[int, set[int]] = {}  # by group
         self._repeated: set[int] = set()  # the groups that a rank has saved to again within an attempt
         self._most_names = 0  # that one rank has saved under within an attempt
@@ -40,11 +42,15 @@ class Saved:
                 self._savers.setdefault(entry.group, set()).add(entry.rank)
             self._note_repeats(series, whole, announced, counts)
             self._whole += [(series, entry) for entry in whole]
-            self._shards += [(series, parts[rank]) for parts in complete_shards(entries)[::-1] if len(parts) == size]
+            for parts in reversed(complete_shards(entries)):
+                self._shards.append((series, parts[rank if len(parts) == size else 0]))
 
     def listed(self) -> list[Stored]:
         """Return all that this rank may load, newest first."""
-        found = [*self._shards, *((series, entry) for series, entry in self._whole if self._is_mine(entry))]
+        if self._shards:
+            self._check_size(*self._shards[0])
+        shards = [(series, entry) for series, entry in self._shards if entry.shards == self._size]
+        found = [*shards, *((series, entry) for series, entry in self._whole if self._is_mine(entry))]
         found.sort(key=lambda stored: stored[1], reverse=True)
         found.sort(key=lambda stored: self._chain.index(stored[0]))
         return found
@@ -52,12 +58,20 @@ class Saved:
     def latest(self, shard: bool) -> tuple[Checkpoints, Entry, dict[str, Any]] | None:
         """Return the checkpoint that `load()` gives this rank, with its record."""
         if shard:
-            return _first_latest(self._shards)
+            found = _first_latest(self._shards)
+            if found:
+                self._check_size(found[0], found[1])
+            return found
         own = [(series, entry) for series, entry in self._whole if entry.rank == self._rank]
         under_own_name = [(series, entry) for series, entry in own if len(self._savers[entry.group]) == 1]
         if _first_latest(under_own_name):  # as when each rank puts its number into the name
             return _first_latest(own)
         return _first_latest([(series, entry) for series, entry in self._whole if self._is_mine(entry)])
+
+    def _check_size(self, series: Checkpoints, entry: Entry) -> None:
+        if entry.shards != self._size:
+            afresh = "To start afresh, begin a new run, or name this step to `resume`, without load_policy='eager'"
+            raise other_size(series, entry, self._size, afresh)
 
     def _note_repeats(
         self,
@@ -91,6 +105,14 @@ class Saved:
         if all(rank % self._nproc == 0 for rank in savers):  # each node's first process saves for its node
             return entry.rank == self._rank - self._rank % self._nproc
         return entry.rank == self._rank
+
+
+def other_size(series: Checkpoints, entry: Entry, size: int, otherwise: str) -> GangflowError:
+    """Return the error for a sharded checkpoint that a gang of this size has no part of."""
+    return GangflowError(
+        f"current.checkpoint: run {series.records} saved this sharded checkpoint with {entry.shards} ranks, and the "
+        f"step now has {size}. Give it {entry.shards} again, by num_parallel and nproc_per_node. {otherwise}."
+    )
 
 
 def _first_latest(candidates: list[Stored]) -> tuple[Checkpoints, Entry, dict[str, Any]] | None:
