@@ -46,6 +46,30 @@ def test_a_leader_that_resigns_is_followed_before_its_pod_is_gone(world, backend
     assert new.is_connected and not old.is_connected
 
 
+def test_the_leaders_own_replacement_does_not_lead_and_so_takes_no_rank_from_a_spare(world, backend, supervisor):
+    old, new, _ = agents(world, backend, "a", "b", "c")
+    backend.member_down(old, "drained", gone=False)
+    replacement = backend.leader_up(ScriptedLeader(world, 0, "d"))
+    old.resign()
+    assert new.is_connected and not replacement.terms
+
+
+def test_a_pod_that_has_yet_to_find_its_leader_is_not_appointed_over_it(world, backend):
+    world.records.begin("train-1", {"attempt": 0, "time": 0, "members": [{}] * 2, "slots": [2, 1]})
+    RealSupervisor(backend, size=2, spares=1)
+    newcomer = backend.leader_up(ScriptedLeader(world, 0))
+    world.advance(1)
+    leader = backend.leader_up(ScriptedLeader(world, 2))
+    assert leader.is_connected and not newcomer.terms
+
+
+def test_a_spare_that_keeps_dying_between_attempts_ends_nothing(world, backend, supervisor):
+    leader, _ = agents(world, backend, "a", "b")
+    for _ in range(5):
+        backend.member_down(backend.member_up(Member(world, 2)), "out_of_memory")
+    assert leader.finish() == supervisor.verdict
+
+
 def test_the_leader_of_an_adopted_gang_is_found_and_keeps_its_attempt(world, backend, supervisor):
     world.store_start(0)
     leader = ScriptedLeader(world, 2)

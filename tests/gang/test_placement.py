@@ -35,7 +35,7 @@ def test_a_spare_takes_the_lost_rank_and_its_replacement_becomes_the_spare(world
     run(gang[0], gang[1], gang[2])
     lose(gang, 1, 0, 2)
     assert world.start_record(1)["slots"] == [0, 3, 2]
-    assert "A spare on node-3 takes the place of rank 1." in gang.launcher.notices
+    assert "A spare on node-3 takes the place of rank 1 in attempt 2." in gang.launcher.notices
     gang.replace(1)
     run(gang[0], gang[3], gang[2])
     assert not gang[1].orders
@@ -54,6 +54,15 @@ def test_the_spare_that_has_waited_longest_goes_first(world):
     assert world.start_record(1)["slots"] == [0, 3]
 
 
+def test_a_spare_does_not_wait_for_the_lost_pods_replacement_to_join(world):
+    gang = ScriptedGang(world, size=2, spares=1, disruptions=1)
+    run(gang[0], gang[1])
+    lose(gang, 1)
+    gang.launcher.member_up(Member(world, 1))
+    gang[0].stopped()
+    assert world.start_record(1)["slots"] == [0, 2]
+
+
 def test_the_loss_of_a_spare_ends_nothing(world):
     gang = ScriptedGang(world, size=2, spares=1)
     run(gang[0], gang[1])
@@ -69,15 +78,18 @@ def test_a_new_leader_leaves_the_survivors_their_ranks_and_waits_for_their_last_
     members[2].last_rank = ["1/train-1/0", 1]
     members[2].has_old_task = True
     members[1].leads = True
+    members[4].last_task = spec  # as a spare has, while the other has only just come
     leader = RealLeader(world, 5, is_flexible=True, member=members[1])
-    Launcher(world).connect(leader).assign(spec)
+    launcher = Launcher(world).connect(leader)
+    launcher.assign(spec)
     for slot in (2, 1, 3, 4):
         members[slot].join(leader)
     world.advance(2)
     assert not members[1].orders
     members[2].end_old_task()
     start = world.start_record(1)
-    assert start["slots"] == [3, 2, 1]
+    assert start["slots"] == [4, 2, 1]
+    assert "A spare on node-4 takes the place of rank 0" in launcher.notices
     assert start["leader"] == start["members"][2]
 
 

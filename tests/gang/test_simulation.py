@@ -8,6 +8,7 @@ import random
 import pytest
 
 from .harness import NO_ATTEMPT, FakeBackend, Member, RealLeader, RealSupervisor
+from .real_agent import RealAgent
 
 DISRUPTIONS = {"preempted", "drained", "node_lost", "pod_deleted", "stopped"}
 SEEDS = range(int(os.environ.get("GANGFLOW_TEST_SIMULATIONS", 50)))
@@ -25,6 +26,16 @@ class SimulatedMember(Member):
         if leader:
             self.id = leader.id
 
+    @property
+    def has_led(self):
+        return self.leader is not None
+
+    def get_sigterm(self):
+        if self.is_connected:
+            self.terminating()
+        if self.leader:
+            self.leader.terminate()
+
     def on_prepare(self, attempt):
         assert not self.has_old_task, "a rank was given two tasks at once"
         self.has_old_task = True
@@ -34,7 +45,8 @@ class SimulatedMember(Member):
         self._task = self.world.start(self.process, self._work())
 
     def on_go(self):
-        assert len(self.cluster.ready[self._attempt]) == self.cluster.size, "a rank started before all were ready"
+        size = self.last_task["size"]
+        assert len(self.cluster.ready[self._attempt]) == size, "a rank started before all were ready"
         self.cluster.started[self._attempt].append(self.rank)
         self._go.set()
 
@@ -78,6 +90,8 @@ class Cluster(FakeBackend):
         super().__init__(world)
         self.random = random.Random(seed)
         self.size = self.random.randint(1, 4)
+        self.slots = self.size
+        self.options = {}
         self.agents = []
         self.ready = collections.defaultdict(set)
         self.started = collections.defaultdict(list)
@@ -128,10 +142,7 @@ class Cluster(FakeBackend):
             if self.random.random() < 0.7:  # or else it is in a queue
                 self.spawn(self._start_replacement(agent))
             await self.pause(0.5)
-            if agent.is_connected:
-                agent.terminating()
-            if agent.leader:
-                agent.leader.terminate()
+            agent.get_sigterm()
             await self.pause(4)
             await self._remove(agent, "drained")
         else:
@@ -156,14 +167,90 @@ class Cluster(FakeBackend):
             await self.start_agent(agent.slot)
 
 
+class MemberOfRealAgent(SimulatedMember):
+    @property
+    def has_led(self):
+        return self.agent.has_led
+
+    def get_sigterm(self):
+        if self.process.is_alive:
+            self.agent.terminate()
+
+    def done(self, result=None):
+        super().done(result)
+        self.agent.note_task_ended()
+
+
+class FlexibleCluster(Cluster):
+    """Its gang has spares, an elastic size or both, so any agent may lead. Some agents are long in coming."""
+
+    def __init__(self, world, seed):
+        super().__init__(world, seed)
+        self.least = self.random.randint(1, self.size)
+        spares = self.random.randint(0 if self.least < self.size else 1, 2)
+        self.options = {"spares": spares, "least": self.least if self.least < self.size else None}
+        self.slots = self.size + spares
+        self.ended = []  # agents that nothing was done to
+        self.has_outage = self.random.random() < 0.3
+        self._is_out = False
+        if self.has_outage:
+            self.spawn(self._lose_api_server())
+
+    def connect(self, agent):
+        if self._is_out:
+            raise ConnectionError("no API server")
+        return super().connect(agent)
+
+    async def _lose_api_server(self):
+        """Meanwhile, new agents have to seek their leader, and a lost one is followed by slot 0."""
+        await self.pause(6)
+        self._is_out = True
+        self.cut_channel()
+        await self.pause(50)
+        self._is_out = False
+
+    async def start_agent(self, slot):
+        await self.pause(self.random.choice([1, 1, 1, 1, 2, 20]))
+        member = MemberOfRealAgent(self, slot)
+        member.agent = RealAgent(member, self.slots, lambda: self._on_exit(member))
+        self.leader_up(member.agent)
+        self.agents.append(member)
+
+    def _on_exit(self, member):
+        if member not in self.troubled:
+            self.troubled.add(member)
+            self.ended.append(member)
+            self.crashes[member.slot] += 1
+            self.spawn(self._remove(member, "agent_lost"))
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_gang_keeps_its_invariants(world, seed):
-    cluster = Cluster(world, seed)
+    simulate(world, Cluster(world, seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_gang_with_spares_or_an_elastic_size_keeps_them_as_its_leader_moves(world, seed):
+    cluster = FlexibleCluster(world, seed)
+    simulate(world, cluster)
+    starts = [world.start_record(attempt) for attempt in range(len(world.verdicts()))]
+    for start in starts:
+        assert cluster.least <= len(set(start["slots"])) == len(start["slots"]) <= cluster.size
+    if cluster.lost or cluster.has_outage:
+        return  # two agents may lead then, and one of them has to end
+    assert not cluster.ended
+    causes = [verdict["cause"]["kind"] for verdict in world.verdicts() if verdict["cause"]]
+    assert len(causes) - causes.count("out_of_memory") <= len(cluster.troubled)
+    for start in starts:
+        assert start.get("leader", start["members"][0]) in start["members"]
+
+
+def simulate(world, cluster):
     retries = cluster.random.randint(0, 3)
     disruptions = cluster.random.randint(0, 3)
-    supervisor = RealSupervisor(cluster, cluster.size, retries=retries, disruptions=disruptions)
-    for rank in range(cluster.size):
-        cluster.spawn(cluster.start_agent(rank))
+    supervisor = RealSupervisor(cluster, cluster.size, retries=retries, disruptions=disruptions, **cluster.options)
+    for slot in range(cluster.slots):
+        cluster.spawn(cluster.start_agent(slot))
     for _ in range(cluster.random.randint(0, 4)):
         cluster.spawn(cluster.cause_trouble())
     deadline = world.loop.time() + 300
@@ -202,7 +289,7 @@ def check_ranks(cluster, verdicts):
     last = verdicts[-1]
     if not last["cause"]:
         results = [(result["rank"], result["attempt"]) for result in last["results"]]
-        assert results == [(rank, last["attempt"]) for rank in range(cluster.size)]
+        assert results == [(rank, last["attempt"]) for rank in range(len(cluster.ready[last["attempt"]]))]
 
 
 def check_events(cluster, supervisor, verdicts):
@@ -212,7 +299,7 @@ def check_events(cluster, supervisor, verdicts):
     assert started == sorted(set(started))
     assert restarted == sorted(set(restarted))
     assert len(supervisor.lines) == len(set(supervisor.lines))
-    if any(agent.leader for agent in cluster.troubled):
+    if any(agent.has_led for agent in cluster.troubled):
         return
     assert restarted == list(range(len(verdicts) - 1))
     assert set(started) >= {attempt for attempt, ranks in cluster.started.items() if ranks}

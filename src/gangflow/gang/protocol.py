@@ -495,6 +495,7 @@ class MemberStatus(TypedDict, total=False):
     condition: "Condition"  # of a gang's rank
     collectives: int  # changes whenever they move; absent unless a process has a group and has used it
     time: float  # by its clock, if it has `collectives`
+    is_loaded: bool  # it has the code and the libraries for the task's next attempt
 
 
 class LeaderHeartbeat(TypedDict):
@@ -556,7 +557,7 @@ class LeaderHint(TypedDict):
     """What an agent that does not lead knows of the leader."""
 
     op: Literal["leader_hint"]
-    lead: Lead | None
+    leader: tuple[str, int] | None  # its address and its slot
     has_lost_leader: bool
 
 

@@ -52,6 +52,7 @@ from gangflow.store.runs import RunRecords, new_verdict
 
 MAX_STARTUP_FAILURES = 3  # deaths of one slot's agent with no attempt in between
 _QUIET_SECONDS = 10.0  # trouble that is shorter is not worth a line
+_ADOPTING_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 2.0
 
@@ -148,6 +149,8 @@ class GangSupervisor:
     # One leader after another.
 
     async def _supervise(self) -> Verdict | None:
+        if sizes_of(self._task_spec).is_flexible:
+            await self._recall_open_attempt()
         while True:
             await self._changes.until(lambda: self._appointments.candidate() or self._is_broken() or self._is_retired)
             leader = self._appointments.candidate()
@@ -160,6 +163,16 @@ class GangSupervisor:
             verdict = await self._on_leader_lost(leader)
             if verdict or self._has_expired:
                 return verdict
+
+    async def _recall_open_attempt(self) -> None:
+        """Wait a moment for a member of the attempt that an earlier launcher has left running, if there is one."""
+        numbers = await asyncio.to_thread(self._records.attempts_of, self._task)
+        for number in numbers.started - numbers.concluded:
+            start = await asyncio.to_thread(self._records.start(self._task, number).require)
+            self._is_running = True
+            self._appointments.ranked = set(start.get("slots", ()))
+            if self._appointments.ranked:
+                await self._changes.until(self._appointments.has_ranked_agent, _ADOPTING_SECONDS)
 
     async def _follow(self, leader: Up) -> None:
         """Return when the task is finished, or this leader cannot finish it."""
@@ -193,6 +206,8 @@ class GangSupervisor:
         verdicts = await asyncio.to_thread(self._records.abandon_open_attempt, self._task_spec, cause)
         has_succeeded = bool(verdicts) and verdicts[-1]["cause"] is None
         if self._failure and not has_succeeded:
+            if sizes_of(self._task_spec).is_flexible:
+                self._failure.pop("rank", None)  # which is a slot, and need not have had any
             return new_verdict(self._task_spec, NO_ATTEMPT, cause=self._failure)
         updated = await asyncio.to_thread(code_versions.newest, self._records, self._task_spec)
         if policy.wait_before_next(verdicts, updated["policy"]) is None:
@@ -223,6 +238,7 @@ class GangSupervisor:
         match event:
             case Up():
                 self._log("slot %d is up, as the agent %s", event.slot, event.id)
+                self._up.pop(event.slot, None)  # so that it counts as the newest
                 self._up[event.slot] = event
                 self._send(_member_up(event))
             case Down():
@@ -248,7 +264,7 @@ class GangSupervisor:
         self._log("slot %d is down (%s); gone=%s", down.slot, down.cause["kind"], down.gone)
         if down.gone and down.cause["kind"] not in policy.DISRUPTIONS:
             self._deaths[down.slot] += 1
-            if self._deaths[down.slot] >= MAX_STARTUP_FAILURES and not self._can_do_without_one():
+            if self._deaths[down.slot] >= MAX_STARTUP_FAILURES and not self._has_enough_without(down.slot):
                 self._log("giving up: slot %d has lost %d agents in a row", down.slot, self._deaths[down.slot])
                 self._failure = down.cause
         up = self._up.get(down.slot)
@@ -256,6 +272,12 @@ class GangSupervisor:
             del self._up[down.slot]
         self._down[down.id] = down
         self._send(_member_down(down))
+
+    def _has_enough_without(self, slot: int) -> bool:
+        """Return whether the other pods that are up would do for an attempt, or one runs without this slot's."""
+        nproc = self._task_spec["nproc"]
+        places = {up.slot // nproc for up in self._up.values() if up.id not in self._down} - {slot // nproc}
+        return len(places) >= sizes_of(self._task_spec).least or self._can_do_without_one()
 
     def _can_do_without_one(self) -> bool:
         """Return whether an attempt runs that may not need a slot which is in trouble, as when that is a spare."""

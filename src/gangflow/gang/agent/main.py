@@ -32,6 +32,7 @@ from gangflow.gang.forkserver.client import ForkServer
 from gangflow.gang.leader.leader import Leader
 
 _DNS_AFTER_SECONDS = 5.0  # a look-up that comes too early is remembered as a miss
+_SEARCHES_BEFORE_LEADING = 3  # a launcher that is only slow would depose this leader, which costs its pod
 _OWN_FILES = 200
 _REPLACE_ME = 143  # a Job replaces a pod that fails, and never one that exits with 0
 
@@ -146,15 +147,20 @@ class Agent:
     async def _seek_leader(self) -> None:
         """Find the leader by DNS whenever it does not call, which it can only if a launcher tells it where to."""
         member = self._member
+        searches = 0  # since it last had a leader
         while not self._leader:
+            if member.leader:
+                searches = 0
             await member.changes.until(lambda: not member.leader)
             await asyncio.sleep(_DNS_AFTER_SECONDS)
             if member.leader or self._leader:
                 continue
             found = await seeking.seek(self._config)
+            searches += 1
             if isinstance(found, seeking.Found):
+                searches = 0
                 await self._join(*found)
-            elif self._is_left_to_lead(found):
+            elif searches >= _SEARCHES_BEFORE_LEADING and self._is_left_to_lead(found):
                 self._become_leader()
 
     def _is_left_to_lead(self, hints: list[protocol.LeaderHint]) -> bool:
@@ -181,7 +187,7 @@ class Agent:
             elif self._leader:
                 await self._leader.membership.serve(connection)
             else:
-                connection.send({"op": "leader_hint", "lead": member.lead, "has_lost_leader": member.has_lost_leader})
+                connection.send(seeking.hint(member.lead, member.has_lost_leader))
                 await connection.drain()
 
     async def _join(self, leader: LeaderConnection, lead: protocol.Lead) -> None:

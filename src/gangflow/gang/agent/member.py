@@ -35,6 +35,7 @@ class Member:
         self._task_spec: TaskSpec | None = None  # of its last attempt
         self._waiting_preload: protocol.Preload | None = None  # for a task of its last leader to end
         self._preloaded: TaskSpec | None = None  # since its last attempt
+        self._preloading: asyncio.Task[None] | None = None  # of that task
         self._told_notes: protocol.LateNotes | None = None  # to this leader
         self._known_task: TaskSpec | None = None  # or of the one that it has got ready for since
         self._checks: dict[tuple[str, str], asyncio.Task[protocol.NodeChecked]] = {}  # by run and task
@@ -188,11 +189,12 @@ class Member:
         self._preloaded = message["task_spec"]
         _hide_secrets(self._preloaded)
         self._services.standby.expect(self._preloaded, is_paced=message["rank"] is None)
-        self._background.start(self._services.preload(self._preloaded, message["rank"]))
+        self._preloading = self._background.start(self._services.preload(self._preloaded, message["rank"]))
 
     def _end_preloading(self) -> None:
         self._waiting_preload = None
         self._preloaded = None
+        self._preloading = None
         self._services.standby.call_off()
         if self._prefetcher:
             self._prefetcher.call_off()
@@ -255,6 +257,8 @@ class Member:
         status = self.process.status() if self.process else protocol.MemberStatus()
         if self._disk:
             status = self._disk.status(status)
+        if self.process or (self._preloading and self._preloading.done()):
+            status["is_loaded"] = not self._services.standby.is_loading
         return {"op": "heartbeat", "status": status}
 
     def _open_disk(self) -> "Disk":

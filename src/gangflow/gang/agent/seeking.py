@@ -35,14 +35,20 @@ async def seek(config: AgentConfig) -> Found | list[protocol.LeaderHint]:
         host = config.leader_host.replace("-0.", f"-{place}.")
         debug.log("no leader has called; trying %s", host)
         answer = await _ask(config, host, place * config.nproc)
-        if isinstance(answer, dict) and answer["lead"]:
-            named = await _ask(config, answer["lead"]["address"], answer["lead"]["slot"])
+        if isinstance(answer, dict) and answer["leader"]:
+            named = await _ask(config, *answer["leader"])
             return named if isinstance(named, Found) else []
         if isinstance(answer, Found):
             return answer
         if answer:
             hints.append(answer)
     return hints
+
+
+def hint(lead: protocol.Lead | None, has_lost_leader: bool) -> protocol.LeaderHint:
+    """Return the answer to a `seek` of an agent that does not lead."""
+    where = (lead["address"], lead["slot"]) if lead else None
+    return {"op": "leader_hint", "leader": where, "has_lost_leader": has_lost_leader}
 
 
 async def _ask(config: AgentConfig, host: str, slot: int) -> Found | protocol.LeaderHint | None:

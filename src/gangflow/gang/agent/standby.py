@@ -88,6 +88,13 @@ class Standby:
             return set()
         return {child.pid, *proctree.descendants(child.pid)}
 
+    @property
+    def is_loading(self) -> bool:
+        """Whether a standby is to come or has started, and has yet to load its libraries."""
+        if not self._keeping or self._keeping.done() or not self._has_notes():
+            return False
+        return not self._started or not (self._folder / late_notes.LOADED).exists()
+
     def has_run(self, task: TaskSpec) -> bool:
         """Whether this agent's last attempt was of that task."""
         return self._has_run and self._task == (task["run"], task["task"])
@@ -214,6 +221,7 @@ class Standby:
         if self._has_room(neighbours * _BYTES):
             with ignoring(OSError):
                 debug.log("starting a standby")
+                (self._folder / late_notes.LOADED).unlink(missing_ok=True)
                 self._started = self._start()
                 ended = self._started.child.exit()
                 while not ended.done() and self._has_room(0):

@@ -26,7 +26,7 @@ from gangflow.core.debug import ignoring
 from gangflow.gang.forkserver import late_notes
 from gangflow.gang.forkserver.ending import flush
 from gangflow.gang.forkserver.hidden import HiddenModules
-from gangflow.gang.forkserver.late_notes import BARRED, MODULE, NOTES, PACED, STALE
+from gangflow.gang.forkserver.late_notes import BARRED, LOADED, MODULE, NOTES, PACED, STALE
 from gangflow.gang.forkserver.leading_imports import Import
 from gangflow.gang.forkserver.libraries import Libraries
 from gangflow.gang.forkserver.pacing import paced
@@ -60,12 +60,18 @@ class LateImport:
 
     def make(self) -> bool:
         """Make the import, and hide it. If that returns False, this process cannot serve as a standby any more."""
+        (self._folder / LOADED).unlink(missing_ok=True)
         with ignoring(Exception), main_file.without_collecting(), paced(str(self._folder / PACED)):
             notes = ast.literal_eval((self._folder / NOTES).read_text("ascii"))
             if self._load() and self._suits(*notes):
                 return True
         (self._folder / BARRED).touch()
         return False
+
+    def note_loaded(self) -> None:
+        """Tell the agent that an attempt would not have to wait for this standby."""
+        with ignoring(OSError):
+            (self._folder / LOADED).touch(exist_ok=False)
 
     def suits_now(self, folders: Iterable[str] = ()) -> bool:
         """Whether the import, if it has been made, would go the same way here and now, with these on `sys.path`."""

@@ -13,6 +13,7 @@ FOLDER = "standby"  # in the agent's, with these files:
 NOTES = "notes"  # empty until the import is made
 BARRED = "barred"  # no later standby of this task makes the import
 STALE = "stale"  # an attempt has ended as its state was another
+LOADED = "loaded"  # the standby has nothing more to load just now
 PACED = "paced"  # no attempt waits for what is being loaded
 VARIABLE = "GANGFLOW_STANDBY"  # has a script's Python take notes; `task/sitecustomize.py` takes it away again
 SIGN = b"!"  # wakes a standby, and is its answer

@@ -115,6 +115,7 @@ def _wait(late: LateImport, socket: int, on_failure: Callable[[], NoReturn]) -> 
         is_woken = bool(poll.poll(_LOOK_SECONDS * 1000))
         if late.is_due() and not late.make():
             on_failure()
+        late.note_loaded()
     until_woken(socket)
 
 

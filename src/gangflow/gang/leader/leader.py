@@ -34,6 +34,7 @@ from gangflow.gang.connection import BEAT_SECONDS, ChannelToLauncher, WatcherCon
 from gangflow.gang.leader.attempt import Attempt
 from gangflow.gang.leader.calls import MemberCalls
 from gangflow.gang.leader.channel import Channel, LauncherCommand
+from gangflow.gang.leader.growth import grow_when_due
 from gangflow.gang.leader.membership import MemberReport, Membership, Slot
 from gangflow.gang.leader.mending import Mending
 from gangflow.gang.leader.nodes import NodeGuard
@@ -143,6 +144,7 @@ class Leader:
         self._changes.notify()
 
     def _on_assign(self, message: protocol.Assign) -> None:
+        self.membership.note_briefed()
         if not self._attempt:
             self._waiting_since = asyncio.get_running_loop().time() - message["waited"]
         if message["is_watched"] and not self._is_watched:
@@ -421,7 +423,8 @@ class Leader:
         claim = self._services.store.call(records.begin, task, code_versions.with_code(start, task_spec))
         growing = []
         if cutter and len(places) < sizes_of(task_spec).most:
-            growing.append(self._background.start(self._grow(self._attempt, len(places), timer, cutter)))
+            growth = grow_when_due(self._attempt, len(places), self._placement, timer, cutter, self._channel.notice)
+            growing.append(self._background.start(growth))
         verdict = await self._attempt.run(claim, is_last_try(verdicts, task_spec["policy"]), self._waiting_since)
         await cancel(growing)
         if not verdict:
@@ -444,15 +447,6 @@ class Leader:
         ranked = set(slots)
         self._ready_spares([slot for slot in self.membership.all() if slot not in ranked and not slot.is_terminating])
         return slots
-
-    async def _grow(self, attempt: Attempt, nodes: int, timer: Timer, cutter: "Cutter") -> None:
-        """End an elastic gang's attempt just after a checkpoint, once more nodes than these are ready."""
-        while True:
-            await timer.until_more_than(timer.checkpoints)
-            if self._placement.count() > nodes:
-                await cutter.until_at_rest()
-            if self._placement.count() > nodes:
-                attempt.grow(self._placement.count())
 
     def _newest(self, verdicts: list[Verdict]) -> TaskSpec:
         """Return the task with the code that its next attempt gets."""

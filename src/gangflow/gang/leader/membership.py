@@ -13,6 +13,7 @@ to 30 s. A member looks the leader up in DNS only when nobody calls.
 import asyncio
 import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Protocol
 
 from gangflow.core import debug
@@ -56,7 +57,8 @@ class Slot:
         self.has_old_task = hello["has_old_task"]
         self.last_rank = hello["last_rank"]
         self.joined = now()
-        self.is_spare = False  # it has had no rank in the attempt that runs, or in the last
+        # It has had no rank in the attempt that runs, or in the last.
+        self.is_spare = bool(hello["last_task"]) and not hello["last_rank"]
         self.is_terminating = False
         self.is_gone = False
         self.status: protocol.MemberStatus = {}  # of its last heartbeat
@@ -92,6 +94,8 @@ class Membership:
         self._successors: dict[int, Slot] = {}  # by index
         self._reported_up: dict[int, protocol.MemberUp] = {}  # by index
         self._awaited: dict[str, float] = {}  # by agent that has not joined, since when it is reported up
+        self._briefed: set[str] = set()  # those of them that were up before the launcher came
+        self._began = now()
         self.term = 0.0  # of this leader's appointment
         self.room = config.size  # the nodes that the back end can provide just now, or more
         self.down_causes: dict[str, Cause] = {}  # by agent: what the launcher knows of its end
@@ -114,9 +118,21 @@ class Membership:
         staying = {slot.index for slot in self._slots.values() if not slot.is_terminating}
         return [index for index in range(self._config.size) if index not in staying]
 
-    def is_awaiting_any(self) -> bool:
-        """Return whether an agent has only just been reported up, and is about to join."""
-        return any(now() - since < JOINING_SECONDS for since in self._awaited.values())
+    def note_briefed(self) -> None:
+        """Note that the launcher has reported all the agents that were up before it came."""
+        self._briefed = set(self._awaited)
+
+    def is_awaiting_any(self, is_full: Callable[[], bool]) -> bool:
+        """Return whether an agent is about to join: it has only just been reported up, or is looking for a leader.
+
+        A gang that `is_full` awaits only those that may have had a rank, and no new pod.
+        """
+        if not self.term and self.absent():
+            return now() - self._began < JOINING_SECONDS
+        awaited = {agent for agent, since in self._awaited.items() if now() - since < JOINING_SECONDS}
+        if awaited and self._config.host.is_remote and is_full():
+            awaited &= self._briefed
+        return bool(awaited)
 
     def metadata(self, slot: Slot) -> dict[str, str]:
         """Return what the agent and its back end say about it."""

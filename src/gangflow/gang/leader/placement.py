@@ -87,7 +87,7 @@ class Placement:
         while True:
             await until(self.has_enough)
             if self._sizes.is_flexible:
-                await until(lambda: not self._membership.is_awaiting_any(), JOINING_SECONDS)
+                await until(lambda: not self._membership.is_awaiting_any(self._is_full), JOINING_SECONDS)
                 await until(self._have_old_tasks_ended)
                 await until(lambda: self._has_all_there_is(attempt), LAST_CALL_SECONDS)
             if is_interrupted() or self.has_enough():
@@ -128,6 +128,9 @@ class Placement:
                 return places
         return None
 
+    def _is_full(self) -> bool:
+        return self.count() == self._sizes.most
+
     def _have_old_tasks_ended(self) -> bool:
         """Return whether the ranks of a lost leader's attempt have stopped. Their places hold its last files."""
         return not any(slot.has_old_task and not slot.is_terminating for slot in self._membership.all())
@@ -146,8 +149,9 @@ def describe_change(task_spec: TaskSpec, attempt: int, places: list[Place]) -> s
     if sizes.least < sizes.most:
         return f"Attempt {attempt + 1} runs on {len(places)} of up to {sizes.most} nodes."
     spares = [(number, place) for number, place in enumerate(places) if place.first.is_spare]
-    if not spares:
+    if not spares or not sizes.is_flexible:
         return None
     number, place = spares[0]
     more = f", and {len(spares) - 1} more" if len(spares) > 1 else ""
-    return f"A spare on {place.first.node} takes the place of rank {number * task_spec['nproc']}{more}."
+    rank = number * task_spec["nproc"]
+    return f"A spare on {place.first.node} takes the place of rank {rank} in attempt {attempt + 1}{more}."
