@@ -45,7 +45,7 @@ def test_a_node_has_a_rank_for_each_of_what_it_asks_for(monkeypatch, word, optio
         ("--master-port 1234", "--master-port is a flag of torchrun"),
         ("-t 3", "Choose ranks with --ranks"),
         ("--no-python", "Give the program after --"),
-        ("--nnodes 1:4", "a gang has a fixed size"),
+        ("--nnodes 4:1", "Write 1:4"),
         ("--nproc-per-node xpu", "It may also be gpu, cpu or auto"),
         ("--nproc-per-node gpu", "this machine has no GPU"),
         ("--nproc-per-node gpu --with kubernetes", "as in --with kubernetes:gpu=8"),

@@ -72,6 +72,8 @@ def as_driver(driver: Pod, gang: Gang) -> Gang:
     """Return a gang of one in the driver's pod, with nothing that is a task's own."""
     assignment = gang.assignment.copy()
     assignment.update({"size": 1, "framework": None, "secrets": [], "kubernetes_secrets": []})
+    assignment.pop("spares", None)
+    assignment.pop("elastic", None)
     about = {key: value for key, value in gang.about.items() if key not in ("step_name", "task_id")}
     return Gang((Role("main", 1, driver),), assignment, about)
 

@@ -73,8 +73,11 @@ class Scheduler:
         made["spec"] = {key: value for key, value in spec.items() if value}
         return made
 
-    def annotate(self, root: Object, jobs: list[Object]) -> bool:
-        """Ask the scheduler to group these Jobs' pods by itself. Return whether one group will have them all."""
+    def annotate(self, root: Object, jobs: list[Object], optional: int = 0) -> bool:
+        """Ask the scheduler to group these Jobs' pods by itself. Return whether one group will have them all.
+
+        The group can start without `optional` of its pods.
+        """
         return False
 
     def _spec(self, policy: Policy, said: Object) -> Object:
@@ -94,9 +97,9 @@ class _Volcano(Scheduler):
     member_key = ("annotations", "scheduling.k8s.io/group-name")
     prefix = "volcano.sh/"
 
-    def annotate(self, root: Object, jobs: list[Object]) -> bool:
+    def annotate(self, root: Object, jobs: list[Object], optional: int = 0) -> bool:
         for job in jobs:  # it looks no further up than a pod's own Job
-            mark(job, {}, {"scheduling.volcano.sh/group-min-member": str(job["spec"]["parallelism"])})
+            mark(job, {}, {"scheduling.volcano.sh/group-min-member": str(job["spec"]["parallelism"] - optional)})
         return len(jobs) == 1
 
     def _spec(self, policy: Policy, said: Object) -> Object:
@@ -131,8 +134,9 @@ class _Kai(Scheduler):
         super().join(pod, group)
         mark(pod, {_KAI_QUEUE: group["spec"]["queue"]}, {"kai.scheduler/skip-podgrouper": "true"})
 
-    def annotate(self, root: Object, jobs: list[Object]) -> bool:
-        mark(root, {}, {"kai.scheduler/batch-min-member": str(sum(job["spec"]["parallelism"] for job in jobs))})
+    def annotate(self, root: Object, jobs: list[Object], optional: int = 0) -> bool:
+        size = sum(job["spec"]["parallelism"] for job in jobs) - optional
+        mark(root, {}, {"kai.scheduler/batch-min-member": str(size)})
         return "ownerReferences" not in root["metadata"]  # it reads only a pod's topmost owner
 
     def _spec(self, policy: Policy, said: Object) -> Object:

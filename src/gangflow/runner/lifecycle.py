@@ -63,7 +63,7 @@ class Failed(Exception):
             {
                 "step": assignment["step"],
                 "task": assignment["task"],
-                "size": assignment["size"],
+                "size": len(verdict["results"]) * assignment["nproc"],  # an elastic gang's differs by attempt
                 "attempts": verdict["attempt"] + 1,
                 "cause": verdict["cause"],
                 "bystanders": verdict["bystanders"],

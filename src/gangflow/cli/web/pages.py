@@ -202,15 +202,16 @@ def _paged(request: Request, lanes: list[Lane]) -> dict[str, Any]:
 def _chosen(request: Request, entry: Entry, task: str) -> tuple[list[Attempt], Attempt, int | None]:
     """Return a task's attempts, and the attempt and rank that are asked for.
 
-    By default those are the last attempt, and the rank that was blamed. A rank of None stands for all.
+    By default those are the last attempt that had the rank, and the rank that was blamed. None stands for all ranks.
     """
     history = attempts.read(entry.records, task) if is_name(task) else []
     if not history:
         raise NotFound(f"Run {entry.records} has no task '{task}' that has begun.")
     number = request.number("attempt")
-    attempt = next((each for each in reversed(history) if number in (None, each.number + 1)), None)
-    if not attempt:
+    fitting = [each for each in reversed(history) if number in (None, each.number + 1)]
+    if not fitting:
         raise NotFound(f"Task {task} has no attempt {number}. Its last is {history[-1].number + 1}.")
+    attempt = next((each for each in fitting if (request.number("rank") or 0) < max(each.size, 1)), fitting[0])
     cause = (attempt.verdict["cause"] if attempt.verdict else None) or attempt.caught
     rank = request.number("rank", cause.get("rank", 0) if cause else 0)
     if (rank or 0) >= max(attempt.size, 1):

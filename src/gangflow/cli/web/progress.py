@@ -45,7 +45,7 @@ class Span(NamedTuple):
             state = "caught" if cause else "succeeded"
         else:  # a manifest's controller deletes the pods that it no longer needs
             is_cleared = run["kind"] == "manifest" and cause["kind"] == "pod_deleted"
-            state = "stopped" if is_cleared or cause["kind"] in ("stopped", "updated") else "failed"
+            state = "stopped" if is_cleared or cause["kind"] in ("stopped", "updated", "resized") else "failed"
         released = None
         returns = []
         usage = verdict.get("usage")

@@ -99,13 +99,12 @@ class Timeline:
 
     def rank_lanes(self, task: Task) -> list[Lane]:
         """Return a lane for each rank, or none for a gang of one or one that did not run here."""
-        if task.last.size == 1 or task.last.state == "reused":
+        spans = task.spans[-_ATTEMPTS:]
+        size = max(span.size for span in spans)  # an elastic gang's differs by attempt
+        if size == 1 or task.last.state == "reused":
             return []
-        by_attempt = [self._rank_bars(span) for span in task.spans[-_ATTEMPTS:]]
-        return [
-            Lane(task.id, rank, [bars[rank] for bars in by_attempt if rank < len(bars)])
-            for rank in range(task.last.size)
-        ]
+        by_attempt = [self._rank_bars(span) for span in spans]
+        return [Lane(task.id, rank, [bars[rank] for bars in by_attempt if rank < len(bars)]) for rank in range(size)]
 
     def _end(self, span: Span) -> float:
         return span.ended or self.ended

@@ -58,6 +58,8 @@ class ScriptPlan:
         uses = [Use(name, dict(arguments)) for name, arguments in given.items() if arguments is not None]
         self._options = options.of_step(uses, {}, self.name)
         self._nodes = None if script.nodes is None else _parsed("--nodes", values.size_range, script.nodes)
+        if self._nodes and script.kubernetes is None and not script.roles:
+            self._nodes = self._within_local_gpus(*self._nodes)
         self._spares = _parsed("--spares", values.count, script.spares)
         asked = self._asked()
         self._wiring = frameworks.wiring(script.framework, {name: nodes for name, (nodes, _) in asked.items()})
@@ -202,6 +204,17 @@ class ScriptPlan:
         if cpu:
             return max(1, int(cpu.amount))
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    def _within_local_gpus(self, least: int, most: int) -> tuple[int, int]:
+        """Return the range of nodes, without those that this machine has no GPUs for."""
+        goes_by_gpus = str(self._script.nproc_per_node).strip().lower() in ("gpu", "auto")
+        each = self._options.get("resources", {}).get("gpu") or int(goes_by_gpus)
+        count = len(visible_gpus()) if each and least < most else 0
+        if not count or count >= each * most:
+            return least, most
+        if count >= each * least:
+            self.notices.append(f"This machine has GPUs for {count // each} of the {most} nodes.")
+        return least, max(count // each, least)
 
     def _local_gpus_per_node(self) -> int:
         """Return a node's share of this machine's GPUs. It is 1 if they are fewer than the nodes, which share them."""

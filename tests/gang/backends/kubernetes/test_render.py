@@ -56,6 +56,11 @@ def test_a_plain_step_is_one_job_with_nothing_that_was_not_asked_for():
     assert mounts()[container()["workingDir"]] == {"emptyDir": {}}
 
 
+def test_a_queued_job_replaces_only_pods_that_have_ended():
+    assert objects(queue="q")[0]["spec"]["podReplacementPolicy"] == "Failed"
+    assert "podReplacementPolicy" not in objects()[0]["spec"]
+
+
 def test_a_gang_is_the_same_job_with_a_service_or_inside_a_jobset():
     options = {"size": 3, "labels": "team=a,gangflow/run=mine", "annotations": {"note": "b"}}
     job, secret, service = objects(**options)

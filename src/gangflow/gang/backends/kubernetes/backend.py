@@ -197,6 +197,9 @@ class KubernetesBackend:
             self._given_queues[each.assignment["step"]] = given
         if not gang.assignment["framework"] and not pod_of(gang.roles[0]).queue:
             self._default_queue = given
+        sizes = sizes_of(gang.assignment)
+        if given and sizes.least < sizes.most:
+            self._say(f"The queue '{given}' admits the gang whole, so it needs quota for all {sizes.total} pods.")
         await check_queue_of_step(session.api, gang, labels_of(self._render(session, gang)[0]))
 
     async def _try_out(self, session: NamespaceSession, gang: Gang) -> Object:

@@ -57,7 +57,7 @@ class Grouping:
             return True
         root = objects[0]
         if support.lack:
-            return scheduler.annotate(root, jobs)
+            return scheduler.annotate(root, jobs, optional)
         metadata = {key: value for key, value in root["metadata"].items() if key in ("namespace", "labels")}
         group = scheduler.group({"name": labels_of(root)[GANG_LABEL], **metadata}, Policy(size), templates)
         for template in templates:

@@ -176,9 +176,10 @@ def _jobset_spec(gang: Gang, jobs: dict[str, Object]) -> Object:
 def _job_spec(gang: Gang, number: int, timeouts: Timeouts) -> Object:
     role = gang.roles[number]
     first_node = sum(earlier.replicas for earlier in gang.roles[:number])
+    sizes = sizes_of(gang.assignment)
     agent = {  # read by `gang/agent/pod.py`
         "size": slot_count(gang.assignment),
-        "is_flexible": sizes_of(gang.assignment).is_flexible,
+        "is_flexible": sizes.is_flexible,
         "nproc": gang.assignment["nproc"],
         "first_node": first_node,
         "token_file": f"{TOKEN}/{TOKEN_KEY}",
@@ -191,10 +192,15 @@ def _job_spec(gang: Gang, number: int, timeouts: Timeouts) -> Object:
     pods = role.replicas + gang.assignment.get("spares", 0)
     marks = _our_marks(gang)
     marks["annotations"][FIRST_NODE] = str(first_node)
-    return {
+    spec: Object = {
         "completionMode": "Indexed",
         "completions": pods,
         "parallelism": pods,
         "backoffLimit": 2**31 - 1,  # Kubernetes replaces lost pods; the leader decides on retries
         "template": pod_template(pod_of(role), marks, json.dumps(agent), gang.assignment),
     }
+    if pod_of(role).queue:
+        spec["podReplacementPolicy"] = "Failed"  # a pod in its grace period still uses its share of the quota
+    if sizes.is_flexible:  # or the pods that had no room would start once the others have ended, and idle
+        spec["successPolicy"] = {"rules": [{"succeededCount": sizes.least}]}
+    return spec

@@ -91,11 +91,14 @@ class Replacer:
         place = node_of(lost)
         if self._is_vacant(place):
             self._start(place, lost, self._pause_after(lost, cause))
+            if self._pods.needed < self._pods.size:
+                self.fill_vacancies()  # the back-off also holds back the pods that a quota has had no room for
 
     def fill_vacancies(self) -> None:
-        """Begin to replace the pods that an adopted gang lost while it had no launcher."""
+        """Begin to create the pods that the gang lacks from earlier, if its Job is backing off."""
         taken = {node_of(pod) for pod in self._pods.living().values()}
-        for place in set(range(self._pods.size)) - taken - self._filling.keys():
+        taken |= {place for place, filling in self._filling.items() if not filling.done()}
+        for place in set(range(self._pods.size)) - taken:
             self._start(place, None, 0)
 
     def _start(self, place: int, lost: Object | None, pause: float) -> None:
