@@ -166,6 +166,17 @@ class Namespace:
         self.later(*patch(None))
         return resource
 
+    def set_quota(self, pods):
+        """Limit the namespace's pods, and return once that is in force."""
+        quota = {"metadata": {"name": "pods"}, "spec": {"hard": {"pods": str(pods)}}}
+        path = self._collection("resourcequotas")
+        if self.get("resourcequotas"):
+            headers = {"Content-Type": "application/merge-patch+json"}
+            self.ask("PATCH", f"{path}/pods", content=json.dumps(quota), headers=headers)
+        else:
+            self.ask("POST", path, json=quota)
+        eventually(lambda: self.get("resourcequotas")[0]["status"].get("hard") == quota["spec"]["hard"])
+
     def add_claim(self, name, folder):
         """The test cluster's nodes see this machine's files."""
         volume = f"{self.name}-{name}"
