@@ -14,6 +14,7 @@ class Start:
     """One start of the whole gang."""
 
     floor: int  # the phases that the store had ample time to take by then
+    size: int
     ranks: dict[int, dict] = field(default_factory=dict)  # each one's first report
     phase: int = 0  # the last that it has reached
     writes: list[int] = field(default_factory=list)  # a rank, whenever it is in the middle of a file
@@ -40,7 +41,7 @@ class Reports:
         self.address = self._server.getsockname()
         self._lock = threading.Lock()
         self._starts = {}
-        self._released = threading.Event()
+        self._moved = threading.Condition()
         self.faults = []
         self.floor = 0
         self.hold_from = None  # the ranks are kept at their first barrier from this phase on
@@ -51,11 +52,17 @@ class Reports:
     def starts(self):
         """Those of which every rank has reported, oldest first."""
         with self._lock:
-            return [start for start in self._starts.values() if len(start.ranks) == len(self._plan.phases[0])]
+            return [start for start in self._starts.values() if len(start.ranks) == start.size]
 
     def release(self):
-        self.hold_from = None
-        self._released.set()
+        self.hold(None)
+
+    def hold(self, phase):
+        """Let the ranks that are held go on, as far as that phase."""
+        with self._moved:
+            self.hold_from = phase
+            self.held_at = None
+            self._moved.notify_all()
 
     def close(self):
         self.release()
@@ -85,7 +92,7 @@ class Reports:
 
     def _begin(self, report):
         with self._lock:
-            start = self._starts.setdefault(report["start"], Start(self.floor))
+            start = self._starts.setdefault(report["start"], Start(self.floor, report["size"]))
             start.ranks[report["rank"]] = report
             states = {rank: each["state"] for rank, each in start.ranks.items()}
             if fault := fault_of(self._plan, states, start.floor):
@@ -93,7 +100,7 @@ class Reports:
         return start
 
     def _hold_if_asked(self, phase):
-        wanted = self.hold_from
-        if wanted is not None and phase >= wanted:
-            self.held_at = phase
-            self._released.wait()
+        with self._moved:
+            while self.hold_from is not None and phase >= self.hold_from:
+                self.held_at = phase
+                self._moved.wait()

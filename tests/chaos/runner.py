@@ -1,4 +1,4 @@
-"""python tests/chaos/runner.py --rounds N --seed S [--scripts | --bad-nodes] [--cluster] [--jobs J]
+"""python tests/chaos/runner.py --rounds N --seed S [--scripts | --places | --bad-nodes] [--cluster] [--jobs J]
 
 Each round runs flow.py, kills parts of it at random moments, resumes until it succeeds, and checks the result, that
 each task was committed once, and that nothing is left running. Round N has the seed S + N, which fixes its choices;
@@ -6,6 +6,8 @@ the machine's timing still varies. With --cluster, which needs GANGFLOW_TEST_CLU
 
 With --scripts each round runs train.py instead, and checks that every folder which is restored holds a state that the
 script passed through. The seed also chooses the ranks, the way of saving, the folder and the store.
+
+With --places such a round has spares, or with --cluster in turn spares, a size that a quota changes, and moved ranks.
 
 With --bad-nodes each round plants a fault on a node or on a rank of the test cluster, and checks the verdict.
 """
@@ -27,6 +29,7 @@ if __name__ == "__main__":
 
 from chaos.flow_round import FlowRound
 from chaos.node_round import NodeRound
+from chaos.place_rounds import place_round
 from chaos.script_round import ScriptRound
 
 from support import cluster as clusters
@@ -65,17 +68,20 @@ def main():
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scripts", action="store_true")
+    parser.add_argument("--places", action="store_true")
     parser.add_argument("--bad-nodes", action="store_true")
     parser.add_argument("--cluster", action="store_true")
     parser.add_argument("--jobs", type=int, default=1, help="rounds at once")
     options = parser.parse_args()
     if options.cluster and clusters.KIND not in ("testcluster", "kubeconfig"):
         parser.error("set GANGFLOW_TEST_CLUSTER to `testcluster` or `kubeconfig`")
-    if options.cluster and options.scripts and not clusters.IS_OURS:
-        parser.error("--scripts needs GANGFLOW_TEST_CLUSTER=testcluster, whose pods' processes it can kill")
+    if options.cluster and (options.scripts or options.places) and not clusters.IS_OURS:
+        parser.error("a script needs GANGFLOW_TEST_CLUSTER=testcluster, whose pods' processes the runner can kill")
     if options.bad_nodes and not (options.cluster and clusters.IS_OURS):
         parser.error("--bad-nodes needs --cluster, and GANGFLOW_TEST_CLUSTER=testcluster")
     kind = NodeRound if options.bad_nodes else ScriptRound if options.scripts else FlowRound
+    if options.places:
+        kind = place_round
 
     def timed(seed):
         began = time.monotonic()

@@ -21,10 +21,12 @@ _AGENT_DEPTH = 2  # below the launcher, whose root fork server forks it
 
 
 class ScriptRound(Round):
+    shapes = SHAPES
+
     def __init__(self, seed, project, namespace):
         super().__init__(project, namespace)
         self._seed, self._random = seed, random.Random(seed)
-        self._nodes, self._nproc = self._random.choice(SHAPES)
+        self._nodes, self._nproc = self._random.choice(self.shapes)
         self._plan = saves.plan_of(seed, self._nodes * self._nproc)
         self._folder = self._random.choice(list(FOLDERS))
         self._store = self._random.choice(["relay", "S3", "slow S3"] if namespace else ["folder"] * 3 + ["slow S3"])
@@ -49,13 +51,16 @@ class ScriptRound(Round):
             self._check_outcome()
             self._check_nothing_is_left()
 
+    def _size_options(self):
+        return ["--nodes", self._nodes]
+
     def _launch(self):
-        options = ["--nodes", self._nodes, "--nproc-per-node", self._nproc, "--retries", 10, *FOLDERS[self._folder]]
+        options = [*self._size_options(), "--nproc-per-node", self._nproc, "--retries", 10, *FOLDERS[self._folder]]
         if self._namespace:
             options += ["--with", "kubernetes"]
         if self.launchers:
             options += ["--resume", "train"]
-        arguments = self._seed, self._folder, *self._reports.address
+        arguments = self._seed, self._nodes * self._nproc, self._folder, *self._reports.address
         self.launchers.append(self._project.launch(*options, "train.py", *arguments))
 
     def _go_on(self, condition):
@@ -89,7 +94,7 @@ class ScriptRound(Round):
     def _rest(self, moment):
         """Keep the ranks at a barrier, until the store has had ample time for what they have saved."""
         self._go_on(self._running)  # or a gang that is dying might be the one that is held
-        self._reports.hold_from = moment
+        self._reports.hold(moment)
 
         def is_held():
             return self._reports.held_at is not None and "Run train/" in self.launchers[-1].text
@@ -107,10 +112,10 @@ class ScriptRound(Round):
             self._note(f"rested for {time.monotonic() - began:.1f} s before phase {self._reports.floor}")
         self._reports.release()
 
-    def _strike(self, moment):
+    def _strike(self, moment, kind=None, rank=None):
         node = "pod" if self._namespace else "agent"
-        kind = self._random.choice(["rank", "rank", "launcher", node, node])
-        rank = self._random.randrange(self._nodes * self._nproc)
+        kind = kind or self._random.choice(["rank", "rank", "launcher", node, node])
+        rank = self._random.randrange(self._nodes * self._nproc) if rank is None else rank
         is_in_mid_save, delay = self._random.random() < 0.6, self._random.random()
         if not self._go_on(lambda: self._running() and self._running().phase >= moment):
             return
@@ -120,7 +125,7 @@ class ScriptRound(Round):
             self._go_on(lambda: start.writes[seen:] or start.phase > phase + 2 or start.results)
         else:
             time.sleep(delay * 0.2)
-        if self._kill(kind, start.ranks[rank]):
+        if self._kill(kind, start.ranks[rank % start.size]):
             self.kills.append(kind)
             self._note(f"killed {kind} (rank {rank}) in phase {start.phase}")
             if kind != "launcher" or not self._namespace:
@@ -173,8 +178,9 @@ class ScriptRound(Round):
         self._check_results()
 
     def _check_results(self):
-        results = self._reports.starts[-1].results
-        wanted = dict.fromkeys(range(self._nodes * self._nproc), saves.weights_at(saves.STEPS))
+        last = self._reports.starts[-1]
+        results = last.results
+        wanted = dict.fromkeys(range(last.size), saves.weights_at(saves.STEPS))
         eventually(lambda: results == wanted, 10, lambda: f"the results {results} equal an undisturbed run's")
 
 

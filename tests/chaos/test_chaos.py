@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+from chaos.place_rounds import place_round
 from chaos.runner import play
 from chaos.script_round import ScriptRound
 
@@ -21,6 +22,10 @@ def test_a_cluster_round(seed):
 @pytest.mark.parametrize("seed", range(3, 9))
 def test_a_local_round_of_a_script(seed):
     assert play(seed, on_cluster=False, kind=ScriptRound).failure is None
+
+
+def test_a_local_round_with_spares():
+    assert play(0, on_cluster=False, kind=place_round).failure is None
 
 
 @pytest.mark.usefixtures("own_cluster")
