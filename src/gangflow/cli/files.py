@@ -25,7 +25,7 @@ from gangflow.store.runs import RunRecords
 @store_options
 def ls(run: str, path: str, as_json: bool, **where: Any) -> None:
     """List the files that a script's run has stored, all or those under PATH. The run may still be going."""
-    records = _script_run(run, where)
+    records = script_run(run, where)
     entries = _under(reading.retrying(lambda: reading.all_files(records)), os.path.normpath(path), records)
     filled = {name.rpartition("/")[0] for name in entries}
     rows = [_row(name, entry) for name, entry in sorted(entries.items()) if name not in filled]
@@ -45,7 +45,7 @@ def cp(source: str, destination: str, **where: Any) -> None:
     run, colon, path = source.partition(":")
     if not colon:
         raise GangflowError(f"Give the run and a path in it, as in {run}:out. `gangflow ls {run}` lists the paths.")
-    records = _script_run(run, where)
+    records = script_run(run, where)
     try:
         copied = reading.retrying(lambda: _copy(records, os.path.normpath(path), destination))
     except OSError as error:
@@ -73,7 +73,8 @@ def _copy(records: RunRecords, path: str, destination: str) -> Entries:
     return wanted
 
 
-def _script_run(spec: str, where: dict[str, Any]) -> RunRecords:
+def script_run(spec: str, where: dict[str, Any]) -> RunRecords:
+    """Return the run that a command which only reads is given. Raises unless it is a script's."""
     settings = Settings.load()
     store = open_checked(locate(settings, where["datastore"], where["datastore_root"]))
     records = lookup.any_run(store, spec, settings.user(), lambda text: click.echo(text, err=True))

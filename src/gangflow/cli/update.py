@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from gangflow.cli.files import script_run
 from gangflow.cli.running import TerminalListener
 from gangflow.cli.shared import examples, store_options, table
 from gangflow.cli.terminal.display import Terminal
@@ -45,12 +46,7 @@ def update(run: str, include: tuple[str, ...], exclude: tuple[str, ...], force: 
 @store_options
 def code(run: str, folder: str | None, attempt: int | None, **where: Any) -> None:
     """List the code that each attempt of a script ran, or write one attempt's files into a new FOLDER."""
-    settings = Settings.load()
-    store = open_checked(locate(settings, where["datastore"], where["datastore_root"]))
-    records = lookup.any_run(store, run, settings.user(), lambda text: click.echo(text, err=True))
-    kind = records.run()["kind"]
-    if kind != "script":
-        raise GangflowError(f"This is for a script's run, and {records} is a {kind}'s. The client has a flow's code.")
+    records = script_run(run, where)
     numbers = sorted(records.attempts_of(records.flow).started)
     if not numbers or (attempt and attempt - 1 not in numbers):
         raise GangflowError(f"Run {records} has no such attempt. It has begun {len(numbers)}.")
