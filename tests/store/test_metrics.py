@@ -128,8 +128,8 @@ def test_a_reader_follows_a_merge_but_reports_a_piece_that_is_lost(records, monk
 def test_steps_that_a_later_attempt_does_again_are_marked_name_by_name(records):
     add_training(records, range(1, 7), ranks=2, names=("loss", "epoch"))
     add_training(records, range(5, 9), attempt=1)
-    add_training(records, range(3, 5), attempt=2)  # from an older checkpoint
-    assert steps_of(records, rank=0) == [(1, 0), (2, 0), (3, 2), (4, 2)]
+    add_training(records, [math.nan, 3, 4], attempt=2)  # from an older checkpoint
+    assert steps_of(records, rank=0) == [(1, 0), (2, 0), (None, 2), (3, 2), (4, 2)]
     assert steps_of(records, rank=1) == [(1, 0), (2, 0)]
     every = TaskMetrics(records, "end").points(rank=0, with_redone=True)
     assert [(it.name, it.step) for it in every if it.is_redone] == [("loss", n) for n in (3, 4, 5, 6, 5, 6, 7, 8)]

@@ -128,7 +128,7 @@ def test_a_page_goes_on_reading_a_wide_run_and_searching_a_long_log(serve, page)
 def test_curves_grow_live_and_show_a_restart_where_it_was_in_a_narrow_window_too(serve, page):
     records = add_run(CountingStore(), 1, state=None)
     add_training(records, range(801), ranks=2)
-    page.goto(f"{serve(records.store).url}/runs/{records}")
+    page.goto(f"{serve(records.store).url}/runs/{records}/logs")
     page.get_by_role("link", name="Metrics").click()
     chart = page.get_by_role("img", name="loss")
     expect(chart.locator(".line")).to_have_count(2)

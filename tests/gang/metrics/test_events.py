@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from gangflow.gang.agent.config import Host
+from gangflow.gang.agent.usage import Meter
 from gangflow.gang.metrics.event_files import EventFiles
 from gangflow.gang.metrics.events import EventFile
 
@@ -29,7 +30,7 @@ def write(folder, *points):
 
 def following(tmp_path):
     config = SimpleNamespace(host=Host("here", {}), folder=str(tmp_path))
-    source = SimpleNamespace(config=config, rank=0, neighbours=1, pids=set)
+    source = SimpleNamespace(config=config, rank=0, neighbours=1, meter=Meter())
     folders = {"cwd": str(tmp_path), "durable_folders": [str(tmp_path / "out")]}
     return EventFiles(SimpleNamespace(source=source, pid=os.getpid(), began=time.time(), **folders))
 

@@ -36,6 +36,7 @@ def read(path, batch, text=None):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", " \n\n\t"),
         CLEAN.rstrip(),
+        CLEAN + '{"step": 3, "loss": 0.1',
         CLEAN.replace("step", "Step"),
         CLEAN.replace("step", "global_step"),
         CLEAN.replace("0.5", '"0.5"').replace("1,", '"1",').replace("2,", "2.0,"),

@@ -46,8 +46,9 @@ def stored_facts(records: RunRecords, task: "TaskMetrics") -> tuple[list[str], l
         return [], []
     numbers = records.attempts_of(task.task)
     is_running = bool(numbers.started - numbers.concluded) and not records.end()
-    notices = dict.fromkeys(text for each in latest for text in each["notices"])
-    return facts(latest[-1]["progress"], time.time() if is_running else None), list(notices)
+    earlier = dict.fromkeys(text for each in latest[:-1] for text in each["notices"])
+    notices = [f"In an earlier attempt: {text}" for text in earlier if text not in latest[-1]["notices"]]
+    return facts(latest[-1]["progress"], time.time() if is_running else None), notices + latest[-1]["notices"]
 
 
 def is_worrying(progress: Progress) -> bool:

@@ -164,7 +164,7 @@ class Chart:
     def _shape(self, line: Line) -> Shape:
         path = []
         band = []
-        dots = []
+        dots: list[str] = []
         for stretch in self._stretches(line.spots):
             places = [self._place(spot, spot.y) for spot in stretch]
             path.append(f"M{'L'.join(places)}")

@@ -81,8 +81,8 @@ class TaskCharts:
         self._drawn = [name for name in logged if name not in self._single]
 
     @property
-    def has_restarts(self) -> bool:
-        return len(self._attempts) > 1
+    def has_lost_points(self) -> bool:
+        return any(each.data.last_step >= each.redone_from for series in self._curves.values() for each in series)
 
     def logged(self, wanted: str) -> tuple[list[Chart], int]:
         """Return the first charts of the logged names that hold this text, and how many more there are."""

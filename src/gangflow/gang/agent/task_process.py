@@ -89,9 +89,8 @@ class TaskProcess:
         self._progress = ProgressReporter(leader, self._output, changes)
         self.stops = Stops(leader, self._output, task_spec["size"] > 1, self._fail)
         self._meter = Meter()
-        pids = services.fork_servers.task_pids
         neighbours = services.neighbours(task_spec)
-        source = Source(config, task_spec, self.rank, neighbours, leader, self._output.redactor, self._meter, pids)
+        source = Source(config, task_spec, self.rank, neighbours, leader, self._output.redactor, self._meter)
         self._metrics = RankMetrics(source)
         self._reentries = Reentries(self._control_socket)
         self._process: RankProcess | None = None  # until no process is left

@@ -73,6 +73,7 @@ class Sample(NamedTuple):
     """What a rank's processes had taken at one moment."""
 
     time: float  # by the monotonic clock
+    pids: set[int]
     cpu: float  # seconds so far
     memory: int  # bytes, at that moment
 
@@ -91,6 +92,7 @@ class Meter:
         self._cores = 0.0
         self._cpu_at_barrier = 0.0
         self.latest: Sample | None = None
+        self.all_pids: set[int] = set()  # that any sample has seen
 
     def begin(self) -> None:
         self._began = time.monotonic()
@@ -136,7 +138,8 @@ class Meter:
                 memory_due = now + 100 * (time.process_time() - spent)
             if len(tree) == 1:
                 together = _bytes(min(tree), "status", b"VmRSS:")
-            self.latest = Sample(now, total, together)
+            self.latest = Sample(now, tree, total, together)
+            self.all_pids |= tree
             await asyncio.sleep(_SAMPLE_SECONDS * max(1, neighbours / _SAMPLED_RANKS))
 
     def _note_cores(self, cores: float) -> None:

@@ -32,7 +32,6 @@ class EventFiles:
     def __init__(self, rank: RankMetrics) -> None:
         self._rank = rank
         self._name = re.compile(rf"{re.escape(_PREFIX)}(\d+)\.{re.escape(socket.gethostname())}(?:\.(\d+)\.\d+)?")
-        self._pids = {rank.pid}  # all that it is known to have had
         self._files: dict[object, tuple[EventFile, Writer, str]] = {}  # each with the prefix of its tags
         self._folders: set[str] = set()  # of those files
         self._search_due = 0.0
@@ -62,8 +61,9 @@ class EventFiles:
         found = {path: True for folder in rank.durable_folders for path in _event_files(folder, math.inf)}
         for path in _event_files(rank.cwd, _ENTRIES_OF_WORKING_FOLDER):
             found.setdefault(path, host.is_isolated)
-        if found:
-            self._pids |= rank.source.pids() | _pythons_of_script(rank.source.config.folder)
+        if not found:
+            return
+        pids = rank.source.meter.all_pids | {rank.pid} | _pythons_of_script(rank.source.config.folder)
         is_first_on_host = rank.source.rank % rank.source.neighbours == 0
         copies: dict[object, list[tuple[int, int, str, int | None]]] = {}  # a checkpoint may hold one
         for path, is_not_shared in found.items():
@@ -72,11 +72,11 @@ class EventFiles:
             if not match or int(match[1]) < int(rank.began):
                 continue
             pid = int(match[2]) if match[2] else None  # tensorboardX and TensorFlow 1 name none
-            is_ours = pid in self._pids if pid else is_first_on_host and is_not_shared
+            is_ours = pid in pids if pid else is_first_on_host and is_not_shared
             if is_ours:
                 with ignoring(OSError):
                     status = os.stat(path)
-                    identity = name if pid else (name, status.st_ino)
+                    identity: object = name if pid else (name, status.st_ino)
                     copies.setdefault(identity, []).append((-status.st_size, status.st_ctime_ns, path, pid))
         originals = {identity: min(each)[2:] for identity, each in copies.items()}
         for identity, (path, pid) in sorted(originals.items(), key=lambda item: _order(item[1][0])):

@@ -40,7 +40,8 @@ class LinesFile:
         data = self._next()
         has_more = len(data) == LONGEST_LINE
         lines = (self._rest + data).split(b"\n")
-        self._rest = b"" if is_last and not has_more else lines.pop()
+        is_cut_short = lines[-1].startswith(b"{") and lines[-1].count(b"{") > lines[-1].count(b"}")  # by a crash
+        self._rest = b"" if is_last and not has_more and not is_cut_short else lines.pop()
         if self._is_skipping and lines:
             self._is_skipping = False
             lines[0] = b""

@@ -1,11 +1,12 @@
 """Offers a rank the ways to log metrics. It loads the code that collects them only once that has work to do."""
 
 import asyncio
+import collections
 import functools
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,7 +39,6 @@ class Source(NamedTuple):
     leader: LeaderConnection
     redactor: Redactor
     meter: Meter
-    pids: Callable[[], set[int]]
 
 
 class RankMetrics:
@@ -48,21 +48,21 @@ class RankMetrics:
         self.source = source
         self.began = time.time()
         self.file = Path(source.config.folder, "metrics.jsonl")
-        self.token = os.urandom(16).hex()
+        self.token = ""
         self.listener: socket.socket | None = None
         self.durable_folders: list[str] = []
         self.cwd = ""
-        self.environment: dict[str, str] = {}
+        self.environment: Mapping[str, str] = {}
         self.pid: int | None = None  # of the task's own process
         self._changes = Changes()
         self._is_over = False
         self._has_caller = False
         self._running: asyncio.Task[None] | None = None
 
-    def begin(self, cwd: str, environment: Mapping[str, str], pid: int | None) -> dict[str, str]:
+    def begin(self, cwd: str, environment: dict[str, str], pid: int | None) -> dict[str, str]:
         """Begin to collect, and return the variables that the rank needs for it. `environment` has its others."""
         self.cwd = cwd
-        self.environment = {**os.environ, **environment}
+        self.environment = collections.ChainMap(environment, os.environ)
         self.pid = pid
         self.durable_folders = self._durable_folders()
         variables = {FILE_VARIABLE: str(self.file)}
@@ -124,23 +124,31 @@ class RankMetrics:
         """Return the variables of Kubeflow's progress protocol, unless the rank has them from a real TrainJob."""
         if not self.environment.get(_URL_VARIABLE, URL_PATH).endswith(URL_PATH):
             return {}
-        token_file = Path(self.source.config.folder, "metrics-token")
-        token_file.write_text(self.token)
+        token_file = f"{self.source.config.folder}/metrics-token"
+        self.token = _token(token_file)
         self.listener = _listener()
         address = f"127.0.0.1:{self.listener.getsockname()[1]}"
-        variables = {_URL_VARIABLE: f"http://{address}{URL_PATH}", _TOKEN_VARIABLE: str(token_file)}
+        variables = {_URL_VARIABLE: f"http://{address}{URL_PATH}", _TOKEN_VARIABLE: token_file}
         return variables | _past_proxy(address, self.environment)
 
 
 @functools.cache
 def _listener() -> socket.socket:
-    """Return the agent's one socket for the protocol. Its port stays, for a process that outlasts an attempt."""
+    """Return the agent's one socket for the protocol, which all its tasks use in turn."""
     return socket.create_server(("127.0.0.1", 0))
+
+
+@functools.cache
+def _token(file: str) -> str:
+    """Make the agent's token, and write it to the file."""
+    token = os.urandom(16).hex()
+    Path(file).write_text(token)
+    return token
 
 
 def _past_proxy(address: str, environment: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that keep requests for the address from a proxy. urllib sends even loopback's there."""
-    if not any(name.lower() in ("http_proxy", "all_proxy") for name in environment):
+    if not any(name in environment for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")):
         return {}
     given = {name: environment[name] for name in ("no_proxy", "NO_PROXY") if name in environment} or {"no_proxy": ""}
     return {name: f"{hosts},{address}".lstrip(",") for name, hosts in given.items() if hosts != "*"}

@@ -125,7 +125,7 @@ def add_gpus(batch: Batch, rounds: list[list[nvml.Reading]]) -> dict[int, float]
 def _has_opened_gpu(source: Source) -> bool:
     if not any(map(os.path.exists, _DRIVER_DEVICES)):
         return False
-    for pid in source.pids():
+    for pid in source.meter.latest.pids if source.meter.latest else ():
         with ignoring(OSError):
             for descriptor in Path(f"/proc/{pid}/fd").iterdir():
                 if _GPU_DEVICE.fullmatch(os.readlink(descriptor)):

@@ -72,7 +72,7 @@ class Reports:
 
 async def serve(
     listener: socket.socket, token: str, new_batch: Callable[[], Batch], send: Callable[[Batch], None]
-) -> asyncio.Server:
+) -> asyncio.AbstractServer:
     """Answer the requests that come to the socket, until the returned server is closed. The socket stays open."""
     reports = Reports()
 

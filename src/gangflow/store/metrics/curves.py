@@ -81,6 +81,8 @@ class Curve:
         """Add those of the column's points that it does not have yet."""
         at = max(self.count - column.start, 0)
         size = len(column)
+        if math.isnan(self.first_step) and not math.isnan(column.steps[-1]):
+            self.first_step = next(step for step in column.steps if not math.isnan(step))
         while self.count + size - at > most_buckets * self.width:
             self._widen()
         while at < size:
