@@ -17,9 +17,10 @@ from gangflow.gang.backends.kubernetes.render import RUN_LABEL
 from gangflow.gang.backends.kubernetes.render_pod import GANG_LABEL
 from gangflow.kube import api as kube
 from gangflow.kube import rbac
+from gangflow.kube.actions import for_each
 from gangflow.kube.api import Api, ApiError, Resource
 from gangflow.kube.informer import Feed, Informer, Reflector
-from gangflow.kube.objects import Object, has_ended, labels_of, name_of
+from gangflow.kube.objects import Object, has_ended, is_terminating, labels_of, name_of
 from gangflow.kube.workloads import Workloads
 
 RESOURCES = {"Job": kube.JOBS, "JobSet": kube.JOBSETS, "Service": kube.SERVICES, "Secret": kube.SECRETS}
@@ -111,7 +112,7 @@ class NamespaceSession:
         """Delete a gang while the run goes on. Its name is free again only when its pods are gone."""
         name = name_of(root)
         debug.log("deleting the gang %s", name)
-        deletion = self._background.start(self.api.delete(resource, name, propagationPolicy="Foreground"))
+        deletion = self._background.start(self._delete_gang(resource, root, propagationPolicy="Foreground"))
         deletion.add_done_callback(lambda _: self._deletions.pop(name, None))
         self._deletions[name] = deletion
 
@@ -141,7 +142,7 @@ class NamespaceSession:
             listed = await self.api.list(resource, labelSelector=self._selector())
             for item in listed["items"]:
                 if not is_spared(item):
-                    await self.api.delete(resource, name_of(item))
+                    await self._delete_gang(resource, item)
         await self._changes.until(is_clear, patience)
 
     async def failure(self) -> None:
@@ -150,6 +151,19 @@ class NamespaceSession:
     async def close(self) -> None:
         await self._background.close()
         await self.api.client.aclose()
+
+    async def _delete_gang(self, resource: Resource, root: Object, **options: object) -> None:
+        """Delete a root, and before it the pods that are still starting, with the least grace.
+
+        A container's first process drops a SIGTERM that comes before its handler. Such a pod would keep its node for
+        the whole grace period, which cannot be cut short once the kubelet has begun it.
+        """
+        (pods,) = self._informers_of(Watched.POD)
+        gang = labels_of(root).get(GANG_LABEL)
+        own = [pod for pod in pods.objects.values() if labels_of(pod).get(GANG_LABEL) == gang]
+        starting = filter(_is_starting, own)
+        await for_each(starting, lambda pod: self.api.delete(kube.PODS, name_of(pod), gracePeriodSeconds=1))
+        await self.api.delete(resource, name_of(root), **options)
 
     def _selector(self) -> str:
         of_runs = f"{RUN_LABEL} in ({','.join(sorted(self._runs))})"
@@ -181,6 +195,10 @@ class NamespaceSession:
     async def _provide_source(self, name: str) -> None:
         if not await self.api.has(kube.CONFIGMAPS, name):
             await self.api.create(kube.CONFIGMAPS, source.config_map(name))
+
+
+def _is_starting(pod: Object) -> bool:
+    return bool(pod["spec"].get("nodeName")) and pod["status"].get("phase") == "Pending" and not is_terminating(pod)
 
 
 def _is_part(item: Object, gang: str) -> bool:
