@@ -57,7 +57,7 @@ class GangPods:
 
     @property
     def is_whole(self) -> bool:
-        return len(self.up - self.down.keys()) >= self.size
+        return len(self.up - self.down.keys()) >= self.needed
 
     @property
     def is_over_quota(self) -> bool:
