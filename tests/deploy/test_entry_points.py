@@ -1,5 +1,6 @@
 """How a pod with no launcher starts and ends, with no cluster."""
 
+import compileall
 import importlib
 import json
 import os
@@ -129,3 +130,23 @@ def main(start, *arguments):
 """
     done = start(fetched, program)
     assert (done.returncode, done.stdout, done.stderr) == (143, "", "")
+
+
+def test_a_pod_runs_the_launchers_bytecode_under_its_own_paths(request):
+    assert compileall.compile_file(bundle.__file__, quiet=1)
+    folder, _ = request.getfixturevalue("fetched")
+    program = "from gangflow.deploy import bundle; print(bundle.save.__code__.co_filename)"
+    command = [sys.executable, "-v", "-B", "-c", program]
+    done = subprocess.run(command, cwd=folder / "source", capture_output=True, text=True, check=True)
+    copy = folder / "source/gangflow/deploy/bundle.py"
+    assert f".pyc matches {copy}" in done.stderr and done.stdout == f"{copy}\n"
+
+
+def test_stale_bytecode_is_not_sent(tmp_path):
+    module = tmp_path / "module.py"
+    module.write_text("A = 1")
+    assert bundle._bytecode(module) is None
+    compileall.compile_file(module, quiet=1)
+    assert bundle._bytecode(module)
+    module.write_text("A = 22")
+    assert bundle._bytecode(module) is None

@@ -5,9 +5,12 @@ pickled `Bundle`. A *private* bundle may hold secrets, so its pickle is in a Kub
 """
 
 import hashlib
+import importlib.util
 import json
 import pickle
 import ssl
+import struct
+import sys
 import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
 
 CA_BUNDLE = "ca_bundle.pem"  # the launcher's certificates, beside the source
 _ROOT = Path(PACKAGE)
+_SELDOM_RUN = ("cli", "manifests")  # in a pod, so their bytecode is not worth sending
 _MAIN = b"""import sys
 if sys.version_info < (3, 10):
     sys.stderr.write("The image has Python %d.%d, and gangflow needs 3.10 or later." % sys.version_info[:2])
@@ -158,15 +162,34 @@ def save(records: RunRecords, bundle: Bundle, is_private: bool, **more: Any) -> 
 
 
 def _source_archive() -> bytes:
-    """Pack gangflow's source as a folder that Python can run, with this machine's certificates."""
+    """Pack gangflow's source as a folder that Python can run, with this machine's bytecode and certificates."""
     members: dict[str, archives.Member] = {"__main__.py": _MAIN}
     for path in _ROOT.rglob("*"):
         if path.is_file() and "__pycache__" not in path.parts and not path.is_relative_to(_ROOT / "cli/web"):
-            members[f"gangflow/{path.relative_to(_ROOT)}"] = path
+            name = Path("gangflow", path.relative_to(_ROOT))
+            members[str(name)] = path
+            bytecode = _bytecode(path) if path.suffix == ".py" and name.parts[1] not in _SELDOM_RUN else None
+            if bytecode:
+                members[f"{name.parent}/__pycache__/{name.stem}.{sys.implementation.cache_tag}.pyc"] = bytecode
     certificates = ssl.get_default_verify_paths().cafile
     if certificates:  # for an image that has none
         members[CA_BUNDLE] = Path(certificates)
     return archives.pack(members)
+
+
+def _bytecode(path: Path) -> bytes | None:
+    """Return a module's .pyc file, if Python has an up-to-date one here. Each pod would otherwise compile it again."""
+    try:
+        cached = Path(importlib.util.cache_from_source(str(path), optimization="")).read_bytes()
+    except OSError:
+        return None
+    stat = path.stat()
+    header = importlib.util.MAGIC_NUMBER + struct.pack("<3I", 0, int(stat.st_mtime) & 0xFFFFFFFF, stat.st_size)
+    if not cached.startswith(header):
+        return None
+    # An unpacked file has another time, so the copy goes by the hash of its source.
+    checked_hash = struct.pack("<I", 0b11) + importlib.util.source_hash(path.read_bytes())
+    return importlib.util.MAGIC_NUMBER + checked_hash + cached.removeprefix(header)
 
 
 def record(store: Store, key: str) -> dict[str, Any]:
