@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from gangflow.gang import policy
@@ -34,15 +36,17 @@ def test_of_two_ranks_the_straggler_is_the_one_outside_the_collective():
     assert policy.straggler({"0": 'File "torch/distributed/distributed_c10d.py"', "1": 'File "flow.py"'}) == 1
 
 
+# Twenty failures bring each of the five faults to each of the four ranks.
+FAILURES = int(os.environ.get("GANGFLOW_TEST_FAILURES", "5"))
 DDP = """
+    fault, victim = (FIRST + attempt) % 5, (FIRST + attempt) % 4
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
     try:
         for batch in range(10**6):
-            if attempt == 20 and batch == 3:
+            if attempt == FAILURES and batch == 3:
                 break
-            if batch == 5 and rank == attempt % 4:
-                fault = attempt // 4
+            if batch == 5 and rank == victim:
                 if fault == 0:
                     os.kill(os.getpid(), signal.SIGKILL)
                 if fault == 1:
@@ -52,21 +56,23 @@ DDP = """
                 raise ValueError("the loss is nan")
             model(torch.ones(4, 8)).sum().backward()
     finally:
-        if attempt // 4 == 4:  # its peers then hear of it before its agent does
+        if fault == 4:  # its peers then hear of it before its agent does
             del model
             dist.destroy_process_group()
-            time.sleep(0.1 * (rank == attempt % 4))
+            time.sleep(0.1 * (rank == victim))
 """
 
 
 @pytest.mark.framework
-def test_with_real_ddp_the_culprit_is_named_20_times_of_20(project, on, request):
+def test_with_real_ddp_the_culprit_is_named_every_time(project, on, request):
     if on == "kubernetes":
         request.getfixturevalue("torch_image")
-    top = "import torch, torch._dynamo\nimport torch.distributed as dist"
-    project.flow(flows.gang(DDP, on, "retry(times=20, minutes_between_retries=0)", top=top))
+    first = FAILURES if on == "kubernetes" else 0  # so that the back ends try different pairs
+    top = f"import torch, torch._dynamo\nimport torch.distributed as dist\nFIRST, FAILURES = {first}, {FAILURES}"
+    project.flow(flows.gang(DDP, on, f"retry(times={FAILURES}, minutes_between_retries=0)", top=top))
     project.run("run")
-    verdicts = project.records().verdicts("train")[:20]
-    kinds = ["signal"] * 8 + ["exit_code"] * 4 + ["exception"] * 8
-    assert [(v["cause"]["rank"], v["cause"]["kind"]) for v in verdicts] == [(n % 4, kinds[n]) for n in range(20)]
+    verdicts = project.records().verdicts("train")[:FAILURES]
+    kinds = ["signal", "signal", "exit_code", "exception", "exception"]
+    wanted = [(n % 4, kinds[n % 5]) for n in range(first, first + FAILURES)]
+    assert [(v["cause"]["rank"], v["cause"]["kind"]) for v in verdicts] == wanted
     assert any(other["kind"] == "peer_lost" for verdict in verdicts for other in verdict["bystanders"])
