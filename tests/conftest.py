@@ -7,6 +7,7 @@ import pytest
 pytest.register_assert_rewrite("support", "tests.manifests.operator.rig")
 
 from support import cluster as clusters  # noqa: E402
+from support import pacing  # noqa: E402
 from support.project import Project  # noqa: E402
 
 
@@ -26,8 +27,10 @@ def pytest_runtest_protocol(item):
     """Outside the test's time limit, since it may wait for other processes' tests."""
     if item.get_closest_marker("scenario"):  # its batch takes one turn for all
         return (yield)
-    is_on_cluster = item.get_closest_marker("cluster") and clusters.KIND
-    with clusters.turn(bool(item.get_closest_marker("whole_cluster"))) if is_on_cluster else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if item.get_closest_marker("cluster") and clusters.KIND:
+            stack.enter_context(clusters.turn(bool(item.get_closest_marker("whole_cluster"))))
+        stack.enter_context(pacing.of_worker(item.config))
         return (yield)
 
 

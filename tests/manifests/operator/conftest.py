@@ -20,6 +20,7 @@ from typing import NamedTuple
 import pytest
 
 from support import cluster as clusters
+from support import pacing
 
 from . import rig
 
@@ -50,6 +51,7 @@ def space(request, tmp_path_factory):
     with contextlib.ExitStack() as stack:
         if clusters.IS_OURS and not outcomes.exists():
             stack.enter_context(clusters.turn(alone=True))
+            stack.enter_context(pacing.of_worker(request.config))
         # Another process may have played the batch while this one waited.
         cluster = None if outcomes.exists() else request.getfixturevalue("own_cluster")
         yield Turn(outcomes, cluster)
