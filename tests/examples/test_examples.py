@@ -14,6 +14,8 @@ SPREAD = (
     'affinity={"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, '
     '"podAffinityTerm": {"topologyKey": "kubernetes.io/hostname", "labelSelector": {}}}]}}'
 )
+# As in local tests. On a busy machine, a rank's threads spin for each other.
+ONE_THREAD = "--with", 'environment:vars={"OMP_NUM_THREADS": "1"}'
 
 
 def use(project, example):
@@ -39,18 +41,12 @@ def test_the_demo_trains_one_model_on_four_shares(project):
 
 
 @pytest.mark.framework
-def test_ddp_trains_on_local_processes(project):
-    use(project, "ddp_digits.py")
-    run = project.run("run")
-    assert sorted(re.findall(r"\[train rank (\d)\] Loss", run.stdout)) == ["0", "1", "2", "3"]
-    assert accuracy(run) > 0.93
-
-
-@pytest.mark.framework
-def test_ddp_reaches_the_same_accuracy_across_two_nodes(project, torch_image):
+def test_ddp_trains_on_local_processes_and_reaches_the_same_accuracy_across_two_nodes(project, torch_image):
     use(project, "ddp_digits.py")
     local = project.run("run")
-    in_pods = project.run("run", "--with", f"kubernetes:image={torch_image},memory=1024,{SPREAD}")
+    assert sorted(re.findall(r"\[train rank (\d)\] Loss", local.stdout)) == ["0", "1", "2", "3"]
+    assert accuracy(local) > 0.93
+    in_pods = project.run("run", *ONE_THREAD, "--with", f"kubernetes:image={torch_image},memory=1024,{SPREAD}")
     (verdict,) = project.records("DDPDigits").verdicts("train")
     assert len({result["metadata"]["kubernetes-node-name"] for result in verdict["results"]}) >= 2
     assert accuracy(in_pods) == accuracy(local)
@@ -58,7 +54,7 @@ def test_ddp_reaches_the_same_accuracy_across_two_nodes(project, torch_image):
 
 def check_recovery(project, disturb, *options):
     use(project, "ddp_checkpoint.py")
-    project.run("run", *options)
+    project.run("run")  # locally, which gives the same weights as pods do
     undisturbed = weights(project, "DDPCheckpoint")
 
     run = project.start("run", "--pause", 0.5, *options)
@@ -84,4 +80,4 @@ def test_ddp_goes_on_from_its_checkpoint_when_a_pod_is_deleted(project, cluster,
     def delete_a_pod(run):
         cluster.kubectl("delete", "pod", cluster.pod(2, "train"), "--wait=false")
 
-    check_recovery(project, delete_a_pod, "--with", f"kubernetes:image={torch_image},memory=1024")
+    check_recovery(project, delete_a_pod, *ONE_THREAD, "--with", f"kubernetes:image={torch_image},memory=1024")
