@@ -114,5 +114,6 @@ def test_no_pod_is_sent_the_pages(tmp_path):
     records = add_run(store := FolderStore(str(tmp_path)), 1)
     key = bundle.save(records, bundle.Bundle(records.run(), None, {}), is_private=True)
     packed = b"".join(Blobs(store).read(bundle.record(store, key)["source"]))
-    for names in (zipfile.ZipFile(io.BytesIO(packed)).namelist(), source._files()):
-        assert "gangflow/store/runs.py" in names and not [name for name in names if "/ui/" in name]
+    in_config_maps = [name for part in source._parts() for name in part]
+    for names in (zipfile.ZipFile(io.BytesIO(packed)).namelist(), in_config_maps):
+        assert "gangflow/store/runs.py" in names and not [name for name in names if "/web/" in name]
