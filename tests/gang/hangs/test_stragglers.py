@@ -57,6 +57,7 @@ def test_a_rank_that_is_late_because_it_waits_for_the_straggler_is_not_one():
 def test_a_collective_counts_in_one_round_only_and_a_group_only_when_whole():
     arrivals = train([1, 1, 1.3])
     assert stragglers.judge(arrivals, stragglers.judge(arrivals, {}).judged) == ({}, {})
+    assert stragglers.judge(arrivals, {"g": 1000}).costs  # a new group of the same name
     del arrivals[Member(0, 0)]
     assert stragglers.judge(arrivals, {}) == ({}, {})
 

@@ -27,6 +27,7 @@ _LONGEST_ANSWER = 16 << 20
 _LOOKS = 12  # at the processes, within the time after which a gang counts as hung
 _SAMPLED_RANKS = 64  # more on one machine are looked at less often
 _BUSY = 0.05  # of a core; Gloo's threads take a little even while they wait
+_RUNNABLE = b"R"  # on a crowded machine, a process that computes may get less than that
 _CPU_FIELDS = slice(11, 15)  # of `proctree.status`: its own ticks, and those of the children that it has waited for
 _TICKS = os.sysconf("SC_CLK_TCK")
 
@@ -173,13 +174,12 @@ class Sampler:
             statuses = {pid: proctree.status(pid) for pid in self._pids()}
             ticks = {pid: sum(map(int, fields[_CPU_FIELDS])) for pid, fields in statuses.items() if fields}
             cores = {pid: (ticks[pid] - before.get(pid, 0)) / _TICKS / (now() - looked) for pid in ticks}
-            stopped = {pid for pid in ticks if statuses[pid][0] == proctree.STOPPED}
-            self._conditions = {pid: _condition(pid in stopped, cores[pid]) for pid in ticks}
-            self._condition = _condition(bool(stopped), sum(cores.values())) if ticks else ""
+            self._conditions = {pid: _condition({statuses[pid][0]}, cores[pid]) for pid in ticks}
+            self._condition = _condition({statuses[pid][0] for pid in ticks}, sum(cores.values())) if ticks else ""
             before = ticks
 
 
-def _condition(is_stopped: bool, cores: float) -> Condition:
-    if is_stopped:
+def _condition(states: set[bytes], cores: float) -> Condition:
+    if proctree.STOPPED in states:
         return "stopped"
-    return "busy" if cores >= _BUSY else "asleep"
+    return "busy" if cores >= _BUSY or _RUNNABLE in states else "asleep"

@@ -50,7 +50,10 @@ def judge(arrivals: Mapping[Member, Mapping[str, Arrivals]], judged: Mapping[str
             continue  # one has not answered, or each rank runs a job of its own
         times = {member: dict(each["times"]) for member, each in members.items()}
         common = set.intersection(*map(set, times.values()))
-        numbers = sorted(number for number in common if number >= judged.get(group, 0))
+        since = judged.get(group, 0)
+        if since > max(common, default=0):  # the group was made anew, under its old name
+            since = 0
+        numbers = sorted(number for number in common if number >= since)
         if len(numbers) <= _LEAST_COLLECTIVES:
             continue
         newly_judged[group] = numbers[-1]

@@ -213,16 +213,19 @@ class Watcher:
             began = now()
             await asyncio.sleep(max(self._after / stragglers.ROUNDS, cost / _COST))
             if self._ranks.any_paused():
+                continue
+            if not self._progress.with_collectives:
                 rounds.clear()
-            if self._ranks.any_paused() or not self._progress.with_collectives:
-                named = {}
             elif self._progress.collectives.last > began:
                 arrivals, cost = await self._arrivals()
                 latest = stragglers.judge(arrivals, judged)
-                if latest.judged:
-                    judged |= latest.judged
-                    rounds = [*rounds, latest.costs][-stragglers.ROUNDS :]
-                    named = stragglers.named(named, rounds)
+                if not latest.judged:
+                    continue
+                judged |= latest.judged
+                rounds = [*rounds, latest.costs][-stragglers.ROUNDS :]
+            else:
+                continue
+            named = stragglers.named(named, rounds)
             self._alerts.set_stragglers(sorted({member.rank for member in named}), self._describe(named))
 
     async def _arrivals(self) -> tuple[dict[Member, dict[str, Arrivals]], float]:
