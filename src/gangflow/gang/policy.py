@@ -204,7 +204,7 @@ def settling_time(causes: Sequence[Cause], has_collectives: bool = False) -> flo
     ranks that are left after that are those that never came.
     """
     if has_collectives and all(cause["kind"] in ("peer_lost", *COLLECTIVE_FAILURES) for cause in causes):
-        return 3.0
+        return 5.0
     return 0.6 if all(cause["kind"] == "peer_lost" for cause in causes) else 0.05
 
 

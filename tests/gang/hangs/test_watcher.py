@@ -150,7 +150,7 @@ def test_a_collectives_timeout_is_blamed_on_the_rank_that_never_came(world, seco
     gang[1].fail("peer_lost")
     world.advance(2)
     gang[0].fail("collective_timeout")
-    world.advance(2)
+    world.advance(4)
     gang.wind_down()
     assert blamed(gang.verdict) == ("collective_timeout", 2)
     assert "never entered" in gang.verdict["cause"]["message"] and "data.py:88" in gang.verdict["cause"]["message"]
