@@ -9,7 +9,7 @@ import subprocess
 
 from gangflow.core.debug import ignoring
 from gangflow.core.location import IMPORT_ROOT
-from gangflow.gang.forkserver.late_notes import SIGN, VARIABLE
+from gangflow.gang.forkserver.late_notes import FOLDER, SIGN, VARIABLE, note_loaded
 from gangflow.gang.forkserver.libraries import is_rank_variable
 from gangflow.gang.forkserver.standby import Hold, answer, until_woken
 
@@ -46,9 +46,10 @@ class HeldPython:
         return None
 
 
-def until_attempt(descriptor: int, held: HeldPython | None) -> None:
+def until_attempt(descriptor: int, agent_folder: str, held: HeldPython | None) -> None:
     """Return when the agent at that socket begins the next attempt."""
     if held:
         held.reap_if_it_leaves_before(descriptor)
+    note_loaded(os.path.join(agent_folder, FOLDER))  # no Python is left to load anything
     until_woken(descriptor)
     answer(descriptor)

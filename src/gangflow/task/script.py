@@ -55,7 +55,7 @@ def run(descriptor: int, standby: StandbySpec | None = None) -> int:
             if can_be_held(command, variables):
                 _write_hook(Path(standby["folder"], _HOOK))
                 held = held_python.HeldPython(command, variables)
-        held_python.until_attempt(descriptor, held)
+        held_python.until_attempt(descriptor, standby["folder"], held)
     agent = AgentClient(descriptor)
     try:
         agent.begin()

@@ -68,11 +68,6 @@ class LateImport:
         (self._folder / BARRED).touch()
         return False
 
-    def note_loaded(self) -> None:
-        """Tell the agent that an attempt would not have to wait for this standby."""
-        with ignoring(OSError):
-            (self._folder / LOADED).touch(exist_ok=False)
-
     def suits_now(self, folders: Iterable[str] = ()) -> bool:
         """Whether the import, if it has been made, would go the same way here and now, with these on `sys.path`."""
         if self._hidden is None:

@@ -45,6 +45,14 @@ def write(path: str, text: str) -> None:
     os.replace(f"{path}.new", path)
 
 
+def note_loaded(folder: str) -> None:
+    """Tell the agent that an attempt would not have to wait for its standby."""
+    try:
+        os.close(os.open(os.path.join(folder, LOADED), os.O_WRONLY | os.O_CREAT, 0o600))
+    except OSError:
+        return
+
+
 class _Watcher:
     """A finder that finds nothing, and writes the notes when the module is sought. They hold no variable's value."""
 

@@ -24,7 +24,7 @@ from gangflow.gang import debugger
 from gangflow.gang.agent.config import CONTROL_SOCKET
 from gangflow.gang.forkserver import leading_imports
 from gangflow.gang.forkserver.late import LateImport, captured_output
-from gangflow.gang.forkserver.late_notes import PACED, SIGN, VARIABLE
+from gangflow.gang.forkserver.late_notes import PACED, SIGN, VARIABLE, note_loaded
 from gangflow.gang.forkserver.libraries import Libraries, NeedsNewInterpreter, read_at_import
 from gangflow.gang.forkserver.pacing import paced
 
@@ -42,7 +42,7 @@ def hold_step(libraries: Libraries, socket: int, folder: str) -> None:
     """Make the late import once it is due, and return when the next attempt begins."""
     debugger.enable(os.path.join(os.path.dirname(folder), CONTROL_SOCKET))  # the late import may load pdb, and hide it
     late = LateImport(libraries, folder)
-    _wait(late, socket, _leave)
+    _wait(late, folder, socket, _leave)
     if not (libraries.are_current() and late.suits_now()):
         _leave()
     answer(socket)
@@ -72,7 +72,7 @@ def hold_script(text: str, folder: str, source: str, environment: dict[str, str]
     if sys.modules.keys().isdisjoint(leading_imports.LIBRARIES):
         _leave()  # there is no time to gain
     late = LateImport(libraries, folder)
-    _wait(late, hold["socket"], start_again)
+    _wait(late, folder, hold["socket"], start_again)
     with open(hold["socket"], "rb", closefd=False) as file:
         cwd, variables = marshal.load(file)
     is_same = read_at_import(variables) == read_at_import(environment) and os.path.samefile(cwd, os.curdir)
@@ -107,7 +107,7 @@ def answer(socket: int) -> None:
         _leave()
 
 
-def _wait(late: LateImport, socket: int, on_failure: Callable[[], NoReturn]) -> None:
+def _wait(late: LateImport, folder: str, socket: int, on_failure: Callable[[], NoReturn]) -> None:
     poll = select.poll()
     poll.register(socket, select.POLLIN)
     is_woken = False
@@ -115,7 +115,7 @@ def _wait(late: LateImport, socket: int, on_failure: Callable[[], NoReturn]) -> 
         is_woken = bool(poll.poll(_LOOK_SECONDS * 1000))
         if late.is_due() and not late.make():
             on_failure()
-        late.note_loaded()
+        note_loaded(folder)
     until_woken(socket)
 
 

@@ -43,7 +43,7 @@ def test_a_detached_script_follows_its_quota(project, space):
     run = gang.launcher = project.command(TOOL, "attach", name)
     first = gang.attempt(0)
     assert len(first.pods) == 2
-    run.wait_for("goes on with 2 of its 4 pods; exceeded quota")
+    run.wait_for("room for 2 of 4 pods, which will do; exceeded quota")
 
     space.set_quota(1 + 3)
     run.wait_for(GROWS.format(3, 2))

@@ -206,7 +206,7 @@ class StartMonitor:
         if room != self._room:
             self._room = room
             why = next((obstacle.cause["message"] for obstacle in obstacles.values()), None)
-            self._tell(Room(room, f"The gang goes on with {room} of its {size} pods; {why}." if why else ""))
+            self._tell(Room(room, f"There is room for {room} of {size} pods, which will do; {why}." if why else ""))
 
     def _explain_queue(self, held: list[Object]) -> None:
         """Say why the root or some pods are held. A suspended gang first gets its grace period, to save its work."""
