@@ -97,5 +97,4 @@ def test_the_debugger_steps_continues_quits_and_opens_on_an_exception(project, v
         screen.wait_for(r"Quit anyway\? \[y/n\]\Z")
         screen.type("y\r")
     text = screen.wait(1)
-    print(text)
     assert "after 2 attempts" in text and "Cause: debugger: it was quit" in text and screen.is_restored

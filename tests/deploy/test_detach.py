@@ -14,6 +14,8 @@ from support import flows
 from support.project import TOOL, processes_with
 from support.repositories import commit
 
+from ..cli.terminal.screen import terminal  # noqa: F401
+from ..gang.debugger.pdb_screen import ask, leave, typing  # noqa: F401
 from ..gang.envs import conftest as packages
 from .driving import GATEWAY, WAITING, everything_but_secrets, store_of, webhook, with_class
 
@@ -284,3 +286,16 @@ def test_a_driver_that_nobody_waits_for_is_refused_the_store_and_fails_the_run_w
     assert space.reaches(job, "Failed")["status"]["failed"] == 1
     assert states(project) == ["failed"]
     assert "ended with code 3: The store" in project.why()["cause"]["message"]
+
+
+def test_a_detached_run_says_how_to_attach_to_its_debugger(project, space, typing):  # noqa: F811
+    grant(space)
+    project.script("rows = 41\nraise KeyError(rows)")
+    run = project.tool("run", "--detach", "--pdb", "train.py").stdout.strip()
+    attached = project.command(TOOL, "attach", run)
+    attached.wait_for(r"after KeyError: 41\. Attach within 10 min: gangflow debug train/")
+    screen = typing(TOOL, "debug", run)
+    ask(screen, "p rows + 1", "^42")
+    leave(screen)
+    assert "Cause: KeyError: 41" in attached.wait(1).text
+    screen.wait()

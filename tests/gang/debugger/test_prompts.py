@@ -6,13 +6,15 @@ import re
 import signal
 import sys
 
+import pytest
+
 from support import flows
 from support.project import TOOL
 
 from ...cli.terminal.screen import terminal  # noqa: F401
 from .pdb_screen import PLACE, PROMPT, ask, leave, typing  # noqa: F401
 
-SECRET = "hunter2-hunter2"
+SECRET = "hunter2-s3cr3t"
 WAIT = """
 def wait_for(name):
     while not os.path.exists(name):
@@ -50,7 +52,6 @@ def test_a_step_prompts_under_the_live_view_as_pdb_does(project, typing, on):
     ask(screen, "s", rf"--Return--\n{PLACE}-> self.next.*")  # past gangflow's own frames
     leave(screen, "n\r")
     text = screen.wait()
-    print(text)
     assert re.search(r"\] before\n\[start\] Debugger: c goes on, q ends the run.\n> ", text)
     assert text.count("stepped over") == 1 and "RESULT 7" in text and screen.is_restored
     logs = project.tool("logs", "F").text
@@ -91,7 +92,6 @@ os.write(1, b"past " + b"the end\\n")
     screen.wait_for(rf"rank 0\] Debugger.*\n{PLACE}-> os.write.*\n{PROMPT}")
     leave(screen, "\x04")
     text = screen.wait(1)
-    print(text)
     assert "First to fail: rank 0" in text and "Cause: debugger: it was quit at train.py:" in text
     assert "past the end" not in text and "Traceback" not in text and "Restarting" not in text
     assert screen.is_restored and SECRET.encode() not in stored(project)
@@ -125,7 +125,7 @@ def test_with_no_terminal_another_attaches_and_a_stop_outlasts_it(project, typin
     shell.type("\x03")
     shell.wait_for(r"\^C\n.*[#$]\Z")
     shell.type("exit $(($? + 1))\r")
-    print(shell.wait(131))
+    shell.wait(131)
     cut_off = typing(
         TOOL, "exec", "-it", name, "--rank", 1, "--", "sh", "-c", r"printf '\033[?25lfull screen'; exec cat"
     )
@@ -137,7 +137,7 @@ def test_with_no_terminal_another_attaches_and_a_stop_outlasts_it(project, typin
     third = typing(TOOL, "debug", name)
     leave(third)
     assert sorted(run.wait().results) == [0, 41]
-    print(third.wait())
+    third.wait()
 
 
 def test_pdb_opens_on_the_culprit_of_a_gang_and_not_on_its_bystander(project, typing, on):
@@ -155,7 +155,6 @@ def test_pdb_opens_on_the_culprit_of_a_gang_and_not_on_its_bystander(project, ty
     ask(screen, "p batch, attempt", r"\(\[1, 2\], 1\)")
     leave(screen, "q\r")
     text = screen.wait(1)
-    print(text)
     assert len(re.findall(r"rank 1\] Debugger: c lets it fail.*\nTraceback", text)) == text.count("Debugger") == 2
     assert "after 2 attempts" in text and project.why()["cause"]["type"] == "builtins.IndexError"
 
@@ -183,7 +182,6 @@ sys.exit(3)
     screen.wait_for(rf"^42\n{PROMPT}")
     screen.type("os.kill(os.getpid(), signal.SIGKILL)\r")
     text = screen.wait(3)
-    print(text)
     assert "[train rank 0] Its process has ended." in text and screen.is_restored
 
 
@@ -200,7 +198,7 @@ def test_a_stop_at_the_prompt_reaches_the_programs_handler_with_its_own_streams(
     other = typing(TOOL, "debug", "train")
     other.wait_for(PROMPT)
     screen.type("\x03")
-    print(screen.wait(130))
+    screen.wait(130)
     assert "It is being stopped." in other.wait() and other.is_restored
     assert re.findall(r"\] (.*)", project.tool("logs", "train").stdout) == ["told to stop", "has saved"]
 
@@ -212,6 +210,26 @@ def test_a_breakpoint_that_nobody_attaches_to_fails_the_run_unless_it_is_turned_
     assert run.text.count("Attach within 1 s: gangflow debug train/") == 1 and not run.results
     assert "for 1 s, and no terminal was attached" in run.text
     assert project.tool(*command, "train.py", env={"PYTHONBREAKPOINT": "0"}).result == "passed"
+
+
+def test_an_exception_that_nobody_attaches_to_takes_its_course_and_shows_no_secret(project):
+    project.script("raise ValueError('x' * 180 + os.environ['TOKEN'])")
+    env = {"GANGFLOW_DEBUGGER_WAIT": "0.1", "TOKEN": SECRET}
+    run = project.tool("run", "--pdb", "--secret", "TOKEN", "train.py", env=env, code=1)
+    assert re.search(r"in <module>, after ValueError: x+\*\*\*\. Attach", run.text) and SECRET[:7] not in run.text
+    assert project.why()["cause"]["type"] == "builtins.ValueError"
+
+
+def test_a_launcher_that_was_sent_to_the_background_says_how_to_attach(project, typing):
+    project.script(WAIT + "breakpoint()\nwait_for('again')\nbreakpoint()\nprint('passed')")
+    screen = typing("bash", "--norc", env={"GANGFLOW_DEBUGGER_WAIT": "5", "PS1": "$ "})
+    screen.type(f"{TOOL} run train.py\r")
+    leave(screen)
+    screen.wait_for("running on")
+    screen.type("\x1a")
+    screen.wait_for("Stopped")
+    screen.type("bg; touch again; wait %1; exit\r")
+    assert "waits in the debugger" in screen.wait(1)
 
 
 def test_another_debugger_and_a_pdb_of_the_projects_own_are_left_alone(project):
@@ -265,3 +283,27 @@ def test_a_rank_in_a_pod_keeps_its_prompt_when_the_launchers_terminal_closes(pro
     ask(resumed, "p step + 1", "^6")
     leave(resumed)
     assert "RESULT 5" in resumed.wait()
+
+
+@pytest.mark.framework
+def test_pytorchs_own_breakpoint_and_a_culprit_that_closes_its_group_first(project, typing):
+    source = """
+        import torch
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        try:
+            dist.breakpoint(rank=1)
+            if dist.get_rank() == 1:
+                raise KeyError("label")
+            dist.all_reduce(torch.ones(1))
+        finally:
+            dist.destroy_process_group()
+    """
+    project.script(source)
+    screen = typing(TOOL, "run", "--nproc-per-node", 2, "--pdb", "train.py")
+    ask(screen, "p get_rank()", "^1")
+    leave(screen)
+    screen.wait_for(r"rank 1\] Debugger: c lets it fail", "^KeyError: 'label'", PROMPT)
+    leave(screen)
+    text = screen.wait(1)
+    assert text.count("Debugger:") == 2 and "First to fail: rank 1" in text and "Cause: KeyError" in text

@@ -20,6 +20,7 @@ from gangflow.gang import protocol
 from gangflow.gang.backends import control
 from gangflow.gang.connection import PromptConnection, WatchConnection, heartbeat
 from gangflow.gang.debugger.stops import SILENCE_SECONDS
+from gangflow.kube.login.prompts import can_read_terminal
 from gangflow.store.runs import RunRecords
 
 _LEAVE_KEY = b"\x1d"  # Ctrl-]
@@ -83,9 +84,25 @@ class Console:
         return not self._is_taken and not self._turns()
 
     async def serve(self, until_left: bool = False) -> None:
-        """Attach to one stop after another: for ever, or until the user has left one and no other waits."""
-        while True:
+        """Attach to one stop after another, until nobody can type here, or the user has left the last that waits.
+
+        The watches end with it, so that the leaders say how to attach and bound their wait.
+        """
+        try:
+            await self._serve(until_left)
+        finally:
+            for watching in self._watching.values():
+                watching.cancel()
+
+    def restore(self) -> None:
+        """Give the terminal back at once, for a launcher that ends without waiting for its event loop."""
+        self._screen.close()
+
+    async def _serve(self, until_left: bool) -> None:
+        while can_read_terminal():
             await self._changes.until(self._turns)
+            if not can_read_terminal():  # it has been closed, or this process was sent to the background
+                return
             turn = self._turns()[0]
             self._is_taken = True
             with self._screen:
@@ -97,10 +114,6 @@ class Console:
                 return
             if turn.stop["is_post_mortem"] or ending not in ("continue", "left", "yielded"):
                 await asyncio.sleep(_SETTLING_SECONDS)
-
-    def restore(self) -> None:
-        """Give the terminal back at once, for a launcher that ends without waiting for its event loop."""
-        self._screen.close()
 
     def _turns(self) -> list[_Turn]:
         every = (_Turn(task, stop) for task, watched in self._watched.items() for stop in watched.stops["stops"])

@@ -80,7 +80,7 @@ class Terminal:
         """Take up a `debugger` event in the launcher's event loop. Return False if nobody can type here."""
         if not prompts.can_read_terminal():
             return False
-        if not self._console:
+        if not self._console or self._prompting.done():
             from gangflow.cli.terminal.console import Console  # which a run with no breakpoint does not pay for
 
             self._console = Console(self._records, lambda text: self._notice(text, time.time()), self._lent)
