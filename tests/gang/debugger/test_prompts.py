@@ -140,14 +140,14 @@ def test_with_no_terminal_another_attaches_and_a_stop_outlasts_it(project, typin
     third.wait()
 
 
-def test_pdb_opens_on_the_culprit_of_a_gang_and_not_on_its_bystander(project, typing, on):
+def test_pdb_opens_on_the_culprit_of_a_gang_and_not_on_its_bystander(project, typing):
     body = """
         if rank == 0:
             raise ConnectionResetError("Connection reset by peer")
         batch = [1, 2]
         batch[rank + 1]
     """
-    project.flow(flows.gang(body, on, "retry(times=3, minutes_between_retries=0)", size=2))
+    project.flow(flows.gang(body, "retry(times=3)", size=2))
     screen = typing(sys.executable, "flow.py", "run", "--pdb")
     ask(screen, "p batch, attempt", r"\(\[1, 2\], 0\)")
     leave(screen)

@@ -44,6 +44,7 @@ class Terminal:
         self._live: Live | None = None
         self._summary: Summary | None = None
         self._console: Console | None = None
+        self._prompting: asyncio.Task[None] | None = None
         self._held: HeldEvents | None = None  # while a rank has the terminal
 
     def __enter__(self) -> "Terminal":
@@ -80,7 +81,7 @@ class Terminal:
         """Take up a `debugger` event in the launcher's event loop. Return False if nobody can type here."""
         if not prompts.can_read_terminal():
             return False
-        if not self._console or self._prompting.done():
+        if not self._console or not self._prompting or self._prompting.done():
             from gangflow.cli.terminal.console import Console  # which a run with no breakpoint does not pay for
 
             self._console = Console(self._records, lambda text: self._notice(text, time.time()), self._lent)
