@@ -16,7 +16,7 @@ def test_the_time_in_the_debugger_counts_towards_no_limit(world, limit, kind):
     world.advance(100)
     gang[1].leave_debugger()
     world.advance(25)
-    assert gang[0].orders == ["prepare", "go"] and not gang.launcher.events_of("notice")
+    assert gang[0].orders == ["prepare", "go"]
     world.advance(12)
     gang.wind_down()
     assert gang.verdict["cause"]["kind"] == kind

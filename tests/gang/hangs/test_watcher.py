@@ -170,3 +170,16 @@ def test_a_straggler_is_named_whatever_the_nodes_clocks_say(world, slow):
     expected = "Straggler: rank 1 on node-1 keeps the others waiting 23% of the time, which makes training take"
     assert alerts(gang) == []
     assert [text[: len(expected)] for text in said(gang)] == [expected, "No rank is a straggler any more."] * bool(slow)
+
+
+def test_a_rank_in_the_debugger_is_no_hang_and_no_deadlock(world):
+    gang = training(world, stall_timeout=120)
+    deadlock(gang, 2)
+    gang[2].in_debugger(is_attached=True)
+    world.advance(900)
+    gang[2].leave_debugger()
+    world.advance(50)
+    assert (said(gang), alerts(gang), gang[0].orders[-1]) == ([], [], "go")
+    world.advance(30)
+    gang.wind_down()
+    assert blamed(gang.verdict) == ("deadlock", 2)

@@ -125,8 +125,8 @@ class Attempt:
         self._changes.notify()
 
     def grow(self, nodes: int) -> None:
-        """End the attempt so that the next can use that many nodes, unless it is about to end anyway."""
-        if self._ranks.all_in(RankState.RUNNING):
+        """End the attempt so that the next can use that many nodes, unless it is about to end or is being debugged."""
+        if self._ranks.all_in(RankState.RUNNING) and not self.debugging.is_active:
             self.interrupt({"kind": "resized", "message": f"the gang grows to {nodes} nodes"})
 
     def interrupt(self, cause: Cause) -> None:
