@@ -166,8 +166,8 @@ def _load(libraries: Libraries, request: protocol.Load, control: socket.socket, 
             libraries.load(request["path"], request["settings"], request["usable"])
     except NeedsNewInterpreter as needs:
         control.set_inheritable(True)
-        load = request.copy()
-        load["usable"] = needs.usable
+        load: Any = {**request, "usable": needs.usable}
+        load.pop("body", None)  # which the wire adds to every message, and a command line cannot hold
         os.execve(sys.executable, Python().server_command(control.fileno(), folder, load), libraries.environment)
 
 
