@@ -137,6 +137,7 @@ class Testbed:
         mounts = {"dns": folder, "tools": program.parent}
         container = {
             "command": ["/tools/coredns", "-conf", "/dns/Corefile"],
+            "resources": {"requests": {"cpu": "0.05"}},  # or starting ranks would starve it
             "volumeMounts": [{"name": name, "mountPath": f"/{name}", "readOnly": True} for name in mounts],
         }
         volumes = [{"name": name, "hostPath": {"path": str(path)}} for name, path in mounts.items()]
