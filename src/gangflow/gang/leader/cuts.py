@@ -33,6 +33,7 @@ from gangflow.gang.durable.ledger import Committed, Ledger
 from gangflow.gang.durable.node import LastPart
 from gangflow.gang.durable.tracker import Ending
 from gangflow.gang.leader.cut_schedule import CutSchedule
+from gangflow.gang.leader.cut_warnings import CutWarnings
 from gangflow.gang.leader.disks import DiskClient, raise_if_error
 from gangflow.gang.leader.membership import Slot
 from gangflow.gang.leader.timing import Timer
@@ -41,7 +42,6 @@ from gangflow.store.runs import RunRecords
 Endings = Callable[[range], Ending | None]  # of the ranks on one disk; None until all have ended
 
 _LOG_SECONDS = 1.0  # between cuts for logs and restless files alone
-_BEHIND_SECONDS = 10.0
 _LONGEST_PAUSE = 10.0
 _RETRY_SECONDS = 2.0
 _STRICT_TRIES = 10
@@ -82,6 +82,7 @@ class Cutter:
         self._disks = DiskClient(self._slots, len(verdicts), changes, self._needed)
         self._settling_id = f"{len(verdicts)}-settling"
         self._schedule = CutSchedule(len(self._slots))
+        self._warnings = CutWarnings(self._schedule, self._disks, say)
         self._done: set[int] = set()  # ranks
         self._settled: set[int] = set()  # nodes that have looked since their ranks ended
         self._last_parts: dict[int, LastPart] = {}  # kept, so that a second try needs no node that has gone since
@@ -89,10 +90,8 @@ class Cutter:
         self._ledger: Ledger
         self._claims: ClaimWatcher | None = None
         self._restored_save: int | None = None
-        self._trouble: str | None = None  # why the last cut failed
         self._misses = 0  # tries in a row in which the files did not stand still
         self._has_named_duplicate = False
-        self._has_failed = False  # the store has, and has not worked since
         self._is_paused = False
         self._is_stopping = False
 
@@ -177,6 +176,8 @@ class Cutter:
         if len(replies) < len(self._slots):
             return False
         self._variables = {node: reply["variables"] for node, reply in replies.items()}
+        if host:
+            self._warnings.where_the_copy_is = notices.stays_in(self._variables[0][CHECKPOINTS])
         if replies[0]["unfollowed"]:
             self._claims = await asyncio.to_thread(ClaimWatcher, replies[0]["unfollowed"])
         self._restored_save = state.cut["save"] if state else 0
@@ -191,7 +192,7 @@ class Cutter:
 
     async def keep_cutting(self) -> None:
         """Take cuts until `stop_cutting`, and then finish the one that is under way."""
-        await first_of(self._keep_cutting(), self._watch_delay(), self._watch_claims())
+        await first_of(self._keep_cutting(), self._warnings.watch_delay(), self._watch_claims())
 
     async def until_at_rest(self) -> None:
         """Return once no save seems to be under way, as one may have several files with pauses between them."""
@@ -242,16 +243,8 @@ class Cutter:
         node = cause.get("rank", 0) // self._ranks_per_disk
         if len(self._slots) == 1 or not paths or self._restored_save is None:
             return cause
-        replies = await all_of(self._disks.call(each, {"call": "has", "paths": paths}) for each in self._slots)
-        found = {each: reply["found"] for each, reply in enumerate(replies) if reply and reply["reply"] == "found"}
-        if node not in found:
-            return cause
-        for number, path in enumerate(paths):
-            is_here, folder = found[node][number]
-            holders = [each for each in found if found[each][number][0]]
-            if holders and not is_here:
-                return {**cause, "advice": notices.no_shared_disk(path, holders[0], folder)}
-        return cause
+        advice = await self._disks.advise_on_missing(node, paths)
+        return {**cause, "advice": advice} if advice else cause
 
     async def _keep_cutting(self) -> None:
         pause = 0.0
@@ -261,15 +254,15 @@ class Cutter:
             try:
                 is_cut = await self._cut()
             except StoreError as error:
-                self._fail(error)
+                self._warnings.fail(error)
                 is_cut = False
             last_cut = time.time()
             if is_cut:
                 pause = max(_LOG_SECONDS, min(last_cut - began, _LONGEST_PAUSE))
-                self._recover()
+                self._warnings.recover()
             else:
-                debug.log("no cut was taken: %s", self._trouble or "a node or the store has failed")
-                wait = _RETRY_SECONDS if self._has_failed else 0.05
+                debug.log("no cut was taken: %s", self._warnings.trouble or "a node or the store has failed")
+                wait = _RETRY_SECONDS if self._warnings.has_failed else 0.05
                 await self._changes.until(lambda: self._is_stopping, wait)
 
     async def _until_due(self, last_cut: float, pause: float) -> bool:
@@ -291,16 +284,16 @@ class Cutter:
         moment = time.time()
         if not await self._pin():
             self._misses += 1
-            self._trouble = "the folders change too often"
+            self._warnings.trouble = "the folders change too often"
             return False
         self._misses = 0
-        self._trouble = None
+        self._warnings.trouble = None
         replies = await self._disks.call_all({"call": "upload"})
         if not replies:
             return False
         rewritten = [reply["name"] for reply in replies.values() if reply["reply"] == "changed"]
         if rewritten:
-            self._trouble = f"{rewritten[0]} was rewritten during its upload"
+            self._warnings.trouble = f"{rewritten[0]} was rewritten during its upload"
             return False
         parts = {node: reply["part"] for node, reply in replies.items() if reply["reply"] == "uploaded"}
         committed = await asyncio.to_thread(self._ledger.commit, parts, moment)
@@ -356,11 +349,11 @@ class Cutter:
         deadline = time.monotonic() + self._config.patience
         while True:
             try:
-                return await first_of(self._conclude(ending), self._watch_delay())
+                return await first_of(self._conclude(ending), self._warnings.watch_delay())
             except StoreError as error:
-                self._fail(error)
+                self._warnings.fail(error)
                 if time.monotonic() > deadline:
-                    raise StoreError(f"{error} {self._where_the_copy_is()}".strip()) from None
+                    raise StoreError(f"{error} {self._warnings.where_the_copy_is}".strip()) from None
                 self._say(notices.waits_for_store(self._config.patience))
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -393,20 +386,7 @@ class Cutter:
             unprotected = [name for part in parts.values() for name in part["unprotected"]]
             self._say(notices.not_whole(torn, unprotected))
         await self._announce(Committed(None, [], []), parts, is_last=True)
-        self._recover()
-
-    async def _watch_delay(self) -> None:
-        """Say so when a change has waited long for a cut, and again whenever the wait has doubled."""
-        limit = _BEHIND_SECONDS
-        while True:
-            await asyncio.sleep(1)
-            since = self._schedule.unsafe_since()
-            if since and time.time() - since > limit and not self._has_failed:
-                holds = self._schedule.holds()
-                why = f"{holds[0]['name']} is still being written" if holds else self._trouble
-                self._say(notices.behind(time.time() - since, why, self._where_the_copy_is()))
-                self._mark_at_risk()
-                limit = 2 * (time.time() - since)
+        self._warnings.recover()
 
     async def _watch_claims(self) -> None:
         """Keep looking for checkpoints in the folders that are on a claim."""
@@ -431,25 +411,6 @@ class Cutter:
     def _note(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint:
             self._timer.note_checkpoint(checkpoint.digest, age=max(time.time() - checkpoint.time, 0))
-
-    def _fail(self, error: StoreError) -> None:
-        if not self._has_failed:
-            self._say(notices.failing(error, self._where_the_copy_is()))
-        self._has_failed = True
-        self._mark_at_risk()
-
-    def _recover(self) -> None:
-        if self._has_failed:
-            self._say(notices.recovered())
-        self._has_failed = False
-
-    def _mark_at_risk(self) -> None:
-        self._disks.send(0, "", {"call": "at_risk"})
-
-    def _where_the_copy_is(self) -> str:
-        if self._config.host.is_remote or not self._variables:
-            return ""
-        return notices.stays_in(self._variables[0][CHECKPOINTS])
 
     def _ranks_of(self, node: int) -> range:
         return range(node * self._ranks_per_disk, (node + 1) * self._ranks_per_disk)

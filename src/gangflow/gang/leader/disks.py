@@ -8,6 +8,7 @@ from typing import overload
 from gangflow.core.aio import Changes, all_of
 from gangflow.exception import StoreError
 from gangflow.gang import protocol
+from gangflow.gang.durable import notices
 from gangflow.gang.leader.membership import Slot
 
 
@@ -63,6 +64,19 @@ class DiskClient:
             raise_if_error(response)
         answered = {node: response for node, response in zip(nodes, responses, strict=True) if response}
         return answered if len(answered) == len(nodes) else {}
+
+    async def advise_on_missing(self, node: int, paths: list[str]) -> str | None:
+        """Return advice if that node lacks one of the paths, and another has it."""
+        replies = await all_of(self.call(each, {"call": "has", "paths": paths}) for each in self._slots)
+        found = {each: reply["found"] for each, reply in enumerate(replies) if reply and reply["reply"] == "found"}
+        if node not in found:
+            return None
+        for number, path in enumerate(paths):
+            is_here, folder = found[node][number]
+            holders = [each for each in found if found[each][number][0]]
+            if holders and not is_here:
+                return notices.no_shared_disk(path, holders[0], folder)
+        return None
 
 
 def raise_if_error(response: protocol.DiskResponse | None) -> None:
