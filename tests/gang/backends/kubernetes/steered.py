@@ -42,7 +42,7 @@ if os.environ["RANK"] == "0":
 while not os.path.exists("/shared/end"):
     time.sleep(0.1)
 """
-PATIENCE = int(os.environ.get("EL", 180))
+PATIENCE = 180
 
 
 class Attempt(NamedTuple):

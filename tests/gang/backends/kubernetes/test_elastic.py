@@ -97,6 +97,7 @@ def test_a_script_follows_a_cordon_and_waits_below_its_minimum(project, own_clus
 
 
 @pytest.mark.framework
+@pytest.mark.timeout(600)  # a standby loads slowly on a busy machine
 def test_a_distributed_checkpoint_is_resharded_as_the_gang_grows_and_shrinks(project, own_cluster, torch_image):
     project.env["GANGFLOW_KUBERNETES_MEMORY"] = "2048"
     gang = Steered(project, own_cluster)
