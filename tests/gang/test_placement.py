@@ -2,7 +2,7 @@
 
 from gangflow.gang.leader.placement import LAST_CALL_SECONDS
 
-from .harness import Launcher, Member, RealLeader, ScriptedGang, blamed, task_spec
+from .harness import Launcher, Member, RealLeader, ScriptedGang, blamed, give_ranks, task_spec
 
 
 def lose(gang, slot, *survivors):
@@ -61,6 +61,27 @@ def test_a_spare_does_not_wait_for_the_lost_pods_replacement_to_join(world):
     gang.launcher.member_up(Member(world, 1))
     gang[0].stopped()
     assert world.start_record(1)["slots"] == [0, 2]
+
+
+def test_a_leader_whose_pod_is_being_taken_away_begins_no_attempt_without_it(world):
+    gang = ScriptedGang(world, size=2, spares=1, disruptions=1)
+    run(gang[0], gang[1])
+    gang.launcher.member_down(gang[0], "drained", gone=False)
+    world.advance(1)
+    gang[0].stopped()
+    gang[1].stopped()
+    world.advance(10)
+    assert len(world.verdicts()) == 1 and not world.open_attempts()
+
+
+def test_a_leader_with_no_rank_ends_its_attempt_when_its_pod_is_taken_away(world, monkeypatch):
+    give_ranks(monkeypatch, [1, 2])
+    gang = ScriptedGang(world, size=2, spares=1)
+    run(gang[1], gang[2])
+    gang[0].terminating()
+    gang[1].stopped()
+    gang[2].stopped()
+    assert blamed(gang.verdict) == ("pod_deleted", None)
 
 
 def test_the_loss_of_a_spare_ends_nothing(world):

@@ -74,6 +74,9 @@ class Placement:
 
     def has_enough(self) -> bool:
         """Return whether an attempt could begin."""
+        own = self._membership.own
+        if own and own.is_terminating:
+            return False  # the launcher may say so before SIGTERM comes
         if self._membership.count() < self._sizes.least * self._nproc:
             return False  # without a pass over a large gang for each agent that joins
         return len(self.places()) >= self._sizes.least
