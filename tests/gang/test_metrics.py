@@ -41,6 +41,14 @@ def test_the_step_is_that_of_the_furthest_series_and_gives_the_rate_and_the_time
     assert metrics_of(world).last() == {"loss": 1 / 99, "val_loss": 5, "accuracy": 0.5}
 
 
+def test_two_ranks_first_reports_give_no_rate(world):
+    gang = ScriptedGang(world, size=2).run()
+    gang[0].log_metrics(40, time=1, loss=1)
+    gang[1].log_metrics(42, time=1.01, loss=1)
+    gang.succeed()
+    assert (metrics_of(world).progress()["step"], metrics_of(world).progress()["rate"]) == (42, None)
+
+
 def test_the_first_nan_of_a_loss_is_pointed_out_in_each_attempt(world):
     gang = ScriptedGang(world, size=2, retries=1).run()
     gang[0].log_metrics(1, grad_norm=math.nan, best_loss=math.inf, loss=1)

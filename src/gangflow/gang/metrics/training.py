@@ -13,6 +13,7 @@ IDLE_SECONDS = 300.0
 _IDLE_PERCENT = 3.0
 _REPORT_SECONDS = 65.0  # by when every rank has sampled its GPUs again
 _RATE_SECONDS = 60.0
+_LEAST_RATE_SECONDS = 2.0  # a line's time is only that of its reading, so a shorter span would mislead
 _SILENT_SECONDS = 300.0  # after which the series that gave the step gives way to any other
 _MOST_NOTICES = 10
 
@@ -117,7 +118,8 @@ class Training:
             return None
         first_step, first_moment = self._marks[0]
         step, moment = self._marks[-1]
-        return (step - first_step) / (moment - first_moment) if moment > first_moment else None
+        seconds = moment - first_moment
+        return (step - first_step) / seconds if seconds >= _LEAST_RATE_SECONDS else None
 
     def _note_gpus(self, rank: int, uses: dict[str, float]) -> None:
         for gpu, use in uses.items():
