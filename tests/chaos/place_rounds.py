@@ -79,7 +79,7 @@ class ResizingRound(PlaceRound):
             self._reports.hold(phase)
             self._go_on(lambda: self._reports.held_at is not None)
             load = max(os.getloadavg()[0] / len(os.sched_getaffinity(0)), 1)
-            end = time.monotonic() + _GROWING_SECONDS * min(load, 2)
+            end = time.monotonic() + _GROWING_SECONDS * load
             self._go_on(lambda end=end: time.monotonic() > end or self._count("the gang grows"))
             if self._count("the gang grows"):
                 self._struck = starts

@@ -81,7 +81,7 @@ def obstacle_of(pod: Object, events: Sequence[Object]) -> Obstacle | None:
 
 def obstacle_to_creating(message: str, size: int) -> Obstacle:
     """Return what keeps `size` pods from being created, from the message that refused one."""
-    said = re.sub(r'^.*?Error creating: (pods "[^"]*" is forbidden: )?', "", message)
+    said = re.sub(r'^(.*?Error creating: )?(pods "[^"]*" is forbidden: )?', "", message)
     missing = _missing_reference(said)
     if missing:
         return missing
