@@ -163,7 +163,7 @@ def test_a_silent_leader_is_replaced_only_if_the_back_end_agrees(world, backend,
     assert not backend.replaced
     world.advance(MEETING_TIMEOUT * 2)
     assert set(backend.replaced) == backend.lost
-    assert "no channel to rank 0" in supervisor.reasons
+    assert "no channel to the gang's leader" in supervisor.reasons
     assert not supervisor.has_ended
 
 

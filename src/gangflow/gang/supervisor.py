@@ -318,12 +318,12 @@ class GangSupervisor:
             self._log("no channel to the leader: %s", trouble)
             if now() - last_heard > _QUIET_SECONDS:
                 self._show_waiting()
-                self._say_waiting(f"no channel to rank 0 ({trouble}); the gang goes on, and so do the tries")
+                self._say_waiting(f"no channel to the gang's leader ({trouble}); the gang goes on, and so do the tries")
             if now() - last_heard > self._heartbeat_timeout and await self._allocation.seems_lost(leader.id):
                 self._log("replacing the leader %s, whose machine seems lost", leader.id)
                 await self._allocation.replace(leader.id)
             if not has_connected and now() - last_heard > self._allocation.meeting_timeout:
-                self._give_up({"kind": "start_timeout", "message": f"no channel to rank 0 opened: {trouble}"})
+                self._give_up({"kind": "start_timeout", "message": f"no channel to the gang's leader opened: {trouble}"})
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 

@@ -37,6 +37,15 @@ def test_a_step_has_its_span_the_means_of_its_tasks_and_the_peak_of_any():
     ]
 
 
+def test_an_attempt_whose_leader_was_lost_counts_towards_the_time():
+    it = summary(("worker", 1, 2, 4 * GB))
+    lost = verdict((1, GB), time=40, timing={"began": 5, "waiting": 3, "released": 1, "ended": 20})
+    del lost["usage"]
+    it.add("work", lost)
+    it.add("work", verdict((1, GB), code=6, time=52, attempt=1))
+    assert cells(it.table())[1][:5] == ["work", "50.0s", "6.00s", "2.00s", "40.0s"]
+
+
 def test_the_ranks_of_a_node_add_up_and_each_role_has_its_own_request():
     it = summary(("ps", 1, 1, 32 * GB), ("worker", 2, 4, 8 * GB))
     it.add("work", verdict(*[(0.5, GB)] * 2, *[(1, 2 * GB)] * 2, *[(2, GB)] * 2, nproc=2))

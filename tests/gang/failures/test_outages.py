@@ -64,7 +64,7 @@ def test_an_api_server_outage_of_a_minute(project, own_cluster, api):
     api.is_down = True
     api.cut()
     time.sleep(60)
-    assert "no channel to rank 0" in run.stderr
+    assert "no channel to the gang's leader" in run.stderr
     api.is_down = False
     lines_flow(run)
     finish_counting(project, own_cluster, run)

@@ -77,11 +77,12 @@ class Summary:
     def add(self, task: str, verdict: Verdict) -> None:
         key = (task, verdict["attempt"])
         name = step_name(task)
-        if "usage" in verdict and verdict["made_by"] == self._run["id"] and key not in self._counted:
+        usage = verdict.get("usage") or _usage_until_lost(verdict)
+        if usage and verdict["made_by"] == self._run["id"] and key not in self._counted:
             self._counted.add(key)
             if name not in self._steps:
                 self._steps[name] = _Step(self._run.get("asked", {}).get(name, []))
-            self._steps[name].add(task, verdict, verdict["usage"])
+            self._steps[name].add(task, verdict, usage)
 
     def table(self) -> list[str]:
         """Return the table's lines, or none if nothing has run."""
@@ -115,6 +116,16 @@ class Summary:
 
     def _in_order(self) -> dict[str, _Step]:
         return {name: self._steps[name] for name in (*self._run["graph"]["steps"], *self._steps) if name in self._steps}
+
+
+def _usage_until_lost(verdict: Verdict) -> Usage | None:
+    """Return the phases of an attempt whose leader was lost. The time until that was noticed counts as the code's."""
+    if "timing" not in verdict:
+        return None
+    timing = verdict["timing"]
+    whole = max(verdict["time"] - timing["began"], timing["ended"])
+    startup = timing["released"] or whole
+    return {"waiting": timing["waiting"], "startup": startup, "code": whole - startup, "saving": 0, "ranks": []}
 
 
 def _taken(peak: _Peak) -> list[str]:
