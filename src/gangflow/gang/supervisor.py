@@ -323,7 +323,9 @@ class GangSupervisor:
                 self._log("replacing the leader %s, whose machine seems lost", leader.id)
                 await self._allocation.replace(leader.id)
             if not has_connected and now() - last_heard > self._allocation.meeting_timeout:
-                self._give_up({"kind": "start_timeout", "message": f"no channel to the gang's leader opened: {trouble}"})
+                self._give_up(
+                    {"kind": "start_timeout", "message": f"no channel to the gang's leader opened: {trouble}"}
+                )
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 

@@ -15,8 +15,8 @@ from gangflow.runner.lifecycle import Failed
     ],
 )
 def test_retries_that_were_given_are_not_advised_as_new(retries, path, said):
-    verdict = {"cause": {"kind": "agent_lost", "message": ""}, "attempt": retries, "bystanders": []}
-    assignment = {"step": "a", "task": "a", "size": 1, "policy": {"retries": retries}, "program": {"path": path}}
+    verdict = {"cause": {"kind": "agent_lost", "message": ""}, "attempt": retries, "bystanders": [], "results": [None]}
+    assignment = {"step": "a", "task": "a", "nproc": 1, "policy": {"retries": retries}, "program": {"path": path}}
     advice = Failed.by(verdict, assignment).report["advice"]
     assert advice == f"The process that watches the rank was killed. {said}, or resume."
 

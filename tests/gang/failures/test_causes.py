@@ -19,6 +19,13 @@ def fail_rank_2(project, on, line, *decorators):
     return run, report["cause"]
 
 
+def test_a_scripts_error_is_recognised_though_it_ends_as_a_secret_begins(project):
+    project.script("raise ValueError('no such model')")
+    project.launch("--secret", "TOKEN", "train.py", env={"TOKEN": "model-key-81734"}).wait(1)
+    cause = project.why()["cause"]
+    assert (cause["kind"], cause["message"]) == ("exception", "no such model")
+
+
 def test_an_exception_is_reported_with_rank_node_and_the_users_frames(project, on):
     run, cause = fail_rank_2(project, on, "{}['weights']")
     assert (cause["kind"], cause["type"]) == ("exception", "builtins.KeyError")

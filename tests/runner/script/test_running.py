@@ -217,7 +217,7 @@ def test_a_command_that_the_image_lacks(project, cluster):
     [
         ("absent.py", "There is no script absent.py"),
         ("-- absent", "There is no command absent"),
-        ("--nodes 0 train.py", "--nodes: got 0"),
+        ("--nodes 0 train.py", "--nodes: got '0'"),
         ("--nodes 20000 train.py", "a gang has at most 10000"),
         ("--framework tensorflwo train.py", "Did you mean 'tensorflow'?"),
         ("--role ps=1 train.py", "torch has no role 'ps'"),

@@ -51,6 +51,10 @@ class LineSplitter:
     def is_holding(self) -> bool:
         return bool(self._held)
 
+    def held_lines(self) -> list[str]:
+        """Return the lines that `release` would give, and keep holding them."""
+        return self._after_shown(self._held, b"") if self._held else []
+
     def release(self, now: float) -> list[str]:
         """Return the lines that have waited long enough for the rest of a secret. That is still hidden if it comes."""
         if not self._held:
@@ -111,11 +115,14 @@ class LineSplitter:
         self._held = held
         if not data:
             return []
-        first = self._shown.count(b"\n")
-        lines = self._lines(self._shown + data + held)[first : first + data.count(b"\n")]
+        lines = self._after_shown(data, held)
         self._shown = (self._shown + data)[-_MOST_OPEN:]
         self._held_since = None
         return lines
+
+    def _after_shown(self, data: bytes, following: bytes) -> list[str]:
+        first = self._shown.count(b"\n")
+        return self._lines(self._shown + data + following)[first : first + data.count(b"\n")]
 
     def _lines(self, data: bytes) -> list[str]:
         lines = self._redactor.redact(data).decode(errors="replace").split("\n")

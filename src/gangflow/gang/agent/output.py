@@ -45,8 +45,12 @@ class Output:
         self._ended = False
         self.last_lines: list[str] = []  # added to standard error, after all that the task wrote
         self._error_tail = Tail(_LAST_LINES)
-        self.last_errors = self._error_tail.lines
         self.bytes_read = 0
+
+    @property
+    def last_errors(self) -> list[str]:
+        """The end of standard error, to explain a process's end by. No more of a secret will follow a held line."""
+        return [*self._error_tail.lines, *self._splitters["stderr"].held_lines()]
 
     def bar(self) -> str:
         """Return the unfinished line that is being redrawn, if there is one."""
