@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from .harness import FakeBackend, Member, RealLeader, RealSupervisor, ScriptedGang, blamed
 
 HOLD = 1000
@@ -90,6 +92,19 @@ def test_an_update_hides_no_failure_that_came_before_it(world):
     assert gang[0].last_task["program"]["version"] == 1
 
 
+def test_an_update_ends_a_prompt_that_keeps_a_failed_gang_waiting(world):
+    gang = ScriptedGang(world, is_script=True).run()
+    gang[0].in_debugger(is_attached=True)
+    gang[1].fail("nccl_timeout")
+    world.advance(30)
+    assert gang[0].orders == ["prepare", "go"]
+    update(world, 1)
+    world.advance(10)
+    gang.wind_down()
+    assert blamed(world.verdicts()[0]) == ("nccl_timeout", 1)
+    assert gang[0].last_task["program"]["version"] == 1
+
+
 def test_the_old_codes_failures_move_no_rank_after_an_update(world):
     gang = ScriptedGang(world, is_script=True, retries=5)
     fail(gang, "builtins.ValueError")
@@ -134,3 +149,25 @@ def test_a_new_leader_goes_on_with_the_hold_and_then_with_the_new_code(world):
     member.succeed()
     assert versions(world) == [0, 1, 1]
     assert supervisor.verdict["cause"] is None
+
+
+@pytest.mark.parametrize("ending", ["time", "queue", "update"])
+def test_a_hold_whose_leader_is_not_replaced_ends_all_the_same(world, ending):
+    backend = FakeBackend(world)
+    supervisor = RealSupervisor(backend, size=1, is_script=True, hold=HOLD)
+    leader = backend.leader_up(RealLeader(world, size=1))
+    member = Member(world, 0).join(leader)
+    member.ready()
+    member.fail()
+    leader.terminate()  # it resigns before the back end says why
+    world.advance(5)
+    assert not supervisor.has_ended
+    if ending == "update":
+        update(world, 1)
+    if ending == "queue":
+        backend.member_down(SimpleNamespace(slot=0, id=leader.id), "suspended")
+    world.advance(5 if ending == "queue" else HOLD)
+    if ending == "update":
+        assert not supervisor.has_ended
+    else:
+        assert blamed(supervisor.verdict) == ("exception", 0)

@@ -98,6 +98,7 @@ class GangSupervisor:
         self._deaths: collections.Counter[int] = collections.Counter()  # by slot, since the last attempt began
         self._failure: Cause | None = None  # why the allocation is of no use
         self._has_expired = False
+        self._is_suspended = False  # by its queue
         self._room: Room | None = None
         self._appointments = Appointments(self._task_spec, self._up, self._down)
         # What the leader has said:
@@ -209,16 +210,36 @@ class GangSupervisor:
             if sizes_of(self._task_spec).is_flexible:
                 self._failure.pop("rank", None)  # which is a slot, and need not have had any
             return new_verdict(self._task_spec, NO_ATTEMPT, cause=self._failure)
-        updated = await asyncio.to_thread(code_versions.newest, self._records, self._task_spec)
-        if policy.wait_before_next(verdicts, updated["policy"]) is None:
-            can_hold = cause["kind"] != "suspended" and not self._is_broken()
-            return None if can_hold and policy.hold_left(verdicts, updated["policy"], time.time()) else verdicts[-1]
+        if await self._is_over(verdicts):
+            return await self._hold_for_next_leader(verdicts)
         self._log("attempt %d is left to the next leader", len(verdicts))
         if len(verdicts) > self._announced:
             self._on_event({"kind": "restarting", "task": self._task, "verdict": verdicts[-1], "wait": 0})
         elif cause["kind"] != "suspended":  # or else the back end says what the gang waits for
             self._say_waiting(f"the gang's leader is replaced: {cause['message']}")
         return None
+
+    async def _is_over(self, verdicts: list[Verdict]) -> bool:
+        """Return whether the task gets no further attempt, with its newest code."""
+        updated = await asyncio.to_thread(code_versions.newest, self._records, self._task_spec)
+        return policy.wait_before_next(verdicts, updated["policy"]) is None
+
+    async def _hold_for_next_leader(self, verdicts: list[Verdict]) -> Verdict | None:
+        """Return the last verdict if the task's hold ends before it has a new leader, which may never come."""
+
+        def has_lost_pods() -> bool:
+            return self._is_suspended or self._is_broken()
+
+        def may_go_on() -> bool:
+            return bool(self._appointments.candidate()) or self._is_retired
+
+        seconds = policy.hold_left(verdicts, self._task_spec["policy"], time.time())
+        if not seconds:
+            return verdicts[-1]
+        is_in_time = await self._changes.until(lambda: has_lost_pods() or may_go_on(), seconds)
+        if is_in_time and not has_lost_pods():
+            return None
+        return verdicts[-1] if await self._is_over(verdicts) else None
 
     def _is_broken(self) -> bool:
         return bool(self._failure) or self._has_expired
@@ -240,6 +261,7 @@ class GangSupervisor:
                 self._log("slot %d is up, as the agent %s", event.slot, event.id)
                 self._up.pop(event.slot, None)  # so that it counts as the newest
                 self._up[event.slot] = event
+                self._is_suspended = False
                 self._send(_member_up(event))
             case Down():
                 self._on_down(event)
@@ -267,6 +289,7 @@ class GangSupervisor:
             if self._deaths[down.slot] >= MAX_STARTUP_FAILURES and not self._has_enough_without(down.slot):
                 self._log("giving up: slot %d has lost %d agents in a row", down.slot, self._deaths[down.slot])
                 self._failure = down.cause
+        self._is_suspended |= down.cause["kind"] == "suspended"
         up = self._up.get(down.slot)
         if down.gone and up and up.id == down.id:
             del self._up[down.slot]

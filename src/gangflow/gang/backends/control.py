@@ -66,4 +66,7 @@ def _reaching(member: Member) -> Iterator[Control]:
     try:
         yield registry.for_member(member).control()
     except ConnectionError as error:
-        raise GangflowError(f"The gang cannot be reached ({error}). It may have ended; see `gangflow ps`.") from None
+        raise GangflowError(
+            f"The gang cannot be reached ({error}). It may have ended, or that rank's pod may have been lost since its "
+            "last attempt began; see `gangflow ps`."
+        ) from None

@@ -130,10 +130,12 @@ class Attempt:
             self.interrupt({"kind": "resized", "message": f"the gang grows to {nodes} nodes"})
 
     def interrupt(self, cause: Cause) -> None:
-        """Stop the ranks with their grace period, unless the attempt is ending for a reason of its own."""
-        if not self._is_over() and not self._findings.overdue:
+        """Stop the ranks with their grace period. An attempt that is ending keeps its reason, and awaits no prompt."""
+        if self._is_over() or self._findings.overdue:
+            self.debugging.close()
+        else:
             self._findings.halted = cause
-            self._changes.notify()
+        self._changes.notify()
 
     # What the members say and do.
 
