@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from support import flows
-from support.project import TOOL
+from support.project import TOOL, eventually
 
 from ...cli.terminal.screen import terminal  # noqa: F401
 from .pdb_screen import PLACE, PROMPT, ask, leave, typing  # noqa: F401
@@ -272,10 +272,12 @@ def test_a_worker_that_a_step_spawns_and_a_thread_prompt_too(project, typing):
 
 
 def test_a_rank_in_a_pod_keeps_its_prompt_when_the_launchers_terminal_closes(project, typing, own_cluster):
-    project.script("step = 1\nbreakpoint()\nresult(step)")
+    project.script("step = 1\nbreakpoint()\nprint('stepped')\nresult(step)")
     command = [TOOL, "run", "--with", "kubernetes"]
     screen = typing(*command, "train.py")
     ask(screen, "!step = 5; step", "^5")
+    ask(screen, "n", r"-> result\(step\)")
+    eventually(lambda: "stepped\n" in own_cluster.kubectl("logs", own_cluster.pod(0)))
     screen.signal(signal.SIGHUP)
     screen.wait(128 + signal.SIGHUP)
     assert screen.is_restored

@@ -377,9 +377,9 @@ class TaskProcess:
             self._background.start(self._sampler.run(hang_after, neighbours))
 
     async def _send_lines(self, lines: list[Line], is_bar: bool) -> None:
+        self._copy_to_container_log(lines)
         if not is_bar and await self.stops.show(lines):
             return
-        self._copy_to_container_log(lines)
         self._leader.send({"op": "output", "rank": self.rank, "lines": lines, "is_bar": is_bar})
         await self._leader.drain()
 
