@@ -66,9 +66,7 @@ def _cells(records: RunRecords, start: Start) -> list[str]:
 def _extract(records: RunRecords, start: Start, folder: str) -> None:
     package = code_versions.package_of(records, start)
     if not package:
-        raise GangflowError(
-            "That attempt read its files in place, and has no copy. A local run with --hold stores one."
-        )
+        raise GangflowError("That attempt read its files in place, and no copy of them was stored.")
     archive = b"".join(Blobs(records.store).read(package))
     try:
         os.makedirs(folder)

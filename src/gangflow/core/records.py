@@ -303,7 +303,7 @@ class CodeVersion(TypedDict):
     number: int
     user: str
     source: Source
-    code: Ref | None  # a local run packs none, unless it may be held
+    code: Ref | None  # None if a local run could not pack its files
     included: Ref | None
     changes: str  # since the version before, in words
 

@@ -343,3 +343,17 @@ def test_imported_folders_are_sent_though_git_ignores_them_if_they_fit(here, mon
     assert sent(imported=imported, exclude=["vendor"]) == ["train.py"]
     monkeypatch.setattr(code_package, "MAX_BYTES", (here.folder / "train.py").stat().st_size)
     assert sent(imported=imported) == ["train.py"]
+
+
+def test_a_local_runs_package_is_small_and_always_fits(here, monkeypatch):
+    write(here, "train.py models/net.py config.yaml ../home/alone.py ../home/notes.txt")
+    here.write("snapshot.pt", bytes(2 << 20))
+    (here.folder / "data").symlink_to(here.home)
+    assert sent(is_local=True) == ["config.yaml", "data", "models/net.py", "train.py"]
+    monkeypatch.setattr(code_package, "_MAX_LOCAL_FILES", 2)
+    assert sent(is_local=True) == ["models/net.py", "train.py"]
+    monkeypatch.setattr(code_package, "_MAX_LOCAL_FILES", 1)
+    assert sent(is_local=True) == ["train.py"]
+    monkeypatch.setattr(code_package, "_MAX_LOCAL_FILES", 100)
+    monkeypatch.chdir(here.home)
+    assert sent("alone.py", is_local=True) == ["alone.py"]

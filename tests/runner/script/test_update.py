@@ -72,11 +72,16 @@ def test_a_running_local_script_needs_no_hold_and_keeps_what_it_saves_when_stopp
     write(project, "one")
     run = project.launch("--output", "out", "train.py", "out")
     run.wait_for("has one")
+    with open(project.folder / "snapshot.pt", "wb") as file:
+        file.truncate(300 << 20)
+    write(project, "one")
     assert "No file of run" in refusal(project)
     write(project, "end")
-    project.tool("update", "train")
+    assert ": changed helper.py.\n" in project.tool("update", "train").stdout
     assert "rank 0 has end after 1" in run.wait().stdout
     assert "Attempt 1 was stopped for the update" in run.stderr
+    project.tool("code", "train", "--attempt", 1, project.home / "first")
+    assert (project.home / "first/helper.py").read_text() == "WORD = 'one'\n"
 
 
 def test_changed_packages_are_refused(project):

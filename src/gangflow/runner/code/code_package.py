@@ -3,6 +3,8 @@
 The code package is the first of these that fits the limit: the repository, the working folder, the script's folder.
 What `--include` names is sent beside it, with no limit. Pods get both below one root, which is the deepest folder
 that holds them all and the working folder, so every relative path between them stays as it is.
+
+A local run's package is only a record of its code. It is kept small, since every such run pays for it, and always fits.
 """
 
 import os
@@ -21,6 +23,9 @@ from gangflow.store import archives
 
 SUFFIXES = (".py", ".R", ".RDS")
 MAX_BYTES = 256 << 20
+_MAX_LOCAL_BYTES = 16 << 20
+_MAX_LOCAL_FILES = 2000
+_MAX_LOCAL_FILE_BYTES = 1 << 20  # a larger one is most likely data, or a checkpoint
 
 
 class Request(NamedTuple):
@@ -33,6 +38,7 @@ class Request(NamedTuple):
     projects: Sequence[str] = ()  # the folders that a requirements file names
     imported: Sequence[str] = ()  # the paths of editable installs and of PYTHONPATH
     suffixes: Sequence[str] | None = None  # a flow's; outside a repository, only files with these endings are sent
+    is_local: bool = False
 
 
 class Choice(NamedTuple):
@@ -97,7 +103,7 @@ def choose(request: Request) -> Package:
     durable = [folder for folder in map(absolute, request.durable) if not is_under(here, [folder])]
     file = absolute(request.file) if request.file else None
     choices = list(dict.fromkeys(_choices(file, request)))
-    choice, code = _first_that_fits(choices, Listing(excluded, named, durable), request.suffixes)
+    choice, code = _first_that_fits(choices, Listing(excluded, named, durable), request)
 
     named = [_through_links(path, code) for path in named]
     included: dict[str, File] = {}
@@ -129,8 +135,7 @@ def _choices(file: str | None, request: Request) -> Iterator[Choice]:
     here = Path.cwd()
     is_in_environment = file and (is_installed(file) or listing.is_environment(str(Path(file).parent.parent)))
     own = [Path(file).parent] if file and not is_in_environment else []
-    is_shared = git.holds_home(here) or here == Path(tempfile.gettempdir()).resolve()
-    working = [] if file and is_shared else [here]
+    working = [] if file and _is_shared(here) else [here]
     tops = _repositories([*working, *own])
     outer = [git.outermost(top) for top in set(tops)]
     imported = [Path(path) for path in request.imported if _is_own_folder(path, outer)]
@@ -148,11 +153,21 @@ def _choices(file: str | None, request: Request) -> Iterator[Choice]:
         narrowing.append([*own, *imported])
         narrowing.append(own)
     distinct = [_outermost(folders) for folders in dict.fromkeys(map(frozenset, narrowing))]
+    if request.is_local:
+        for folders in (each for each in (*distinct, ()) if not any(map(_is_shared, each))):
+            yield Choice(folders, follows_links=False)
+            yield Choice(folders, follows_links=False, only_code=True)
+        return
     filters = [False] if request.suffixes is None else [False, True]
     for only_code in filters:
         for folders in distinct:
             yield Choice(folders, follows_links=True, only_code=only_code)
             yield Choice(folders, follows_links=False, only_code=only_code)
+
+
+def _is_shared(folder: Path) -> bool:
+    """Whether the folder holds much more than one project."""
+    return git.holds_home(folder) or folder == Path(tempfile.gettempdir()).resolve()
 
 
 def _repositories(folders: Iterable[Path]) -> list[Path]:
@@ -191,25 +206,28 @@ def _covers(outer: Path, folder: Path) -> bool:
     return not any(part.startswith(".") for part in folder.relative_to(outer).parts)
 
 
-def _first_that_fits(
-    choices: Sequence[Choice], project: Listing, suffixes: Sequence[str] | None
-) -> tuple[Choice, dict[str, File]]:
+def _first_that_fits(choices: Sequence[Choice], project: Listing, request: Request) -> tuple[Choice, dict[str, File]]:
     """Return the first choice whose files fit the limit, and those files."""
+    suffixes = request.suffixes
+    max_bytes = _MAX_LOCAL_BYTES if request.is_local else MAX_BYTES
     endings = tuple(suffix.lower() for suffix in (*SUFFIXES, *(suffixes or ())))
 
     def is_wanted(file: File, choice: Choice) -> bool:
+        if request.is_local:
+            return file.size <= _MAX_LOCAL_FILE_BYTES and (not choice.only_code or file.path.lower().endswith(endings))
         takes_all = suffixes is None or (file.in_repository and not choice.only_code)
         return takes_all or file.path.lower().endswith(endings) or bool(file.link and os.path.isdir(file.path))
 
     def collect(choice: Choice, files: dict[str, File]) -> bool:
         """Add the choice's files to `files`, and return whether they fit. The listing stops at the limit."""
         size = 0
+        only = endings if request.is_local and choice.only_code else ()
         for folder in choice.folders:
-            for file in project.files(folder, choice.follows_links):
+            for file in project.files(folder, choice.follows_links, endings=only):
                 if is_wanted(file, choice) and file.path not in files:
                     files[file.path] = file
                     size += file.size
-                if size > MAX_BYTES:
+                if size > max_bytes or (request.is_local and len(files) > _MAX_LOCAL_FILES):
                     return False
         return True
 

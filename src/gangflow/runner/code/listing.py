@@ -64,15 +64,20 @@ class Listing:
         self._names = functools.cache(_names)
         self._is_environment = functools.cache(is_environment)
 
-    def files(self, folder: Path, follow: bool, above: tuple[Path, ...] = ()) -> Iterator[File]:
+    def files(
+        self, folder: Path, follow: bool, above: tuple[Path, ...] = (), endings: tuple[str, ...] = ()
+    ) -> Iterator[File]:
         """Yield the project's files below the folder.
 
         A link to a folder outside this one is followed if `follow` is set, and one to a file always is. `above` has
-        the folders that led here, so that a loop of links ends.
+        the folders that led here, so that a loop of links ends. With `endings`, a name that has another is passed over
+        at no cost.
         """
         real = folder.resolve()
         names, tracked, in_repository = self._names(real)
         for name in names:
+            if endings and "." in name.rpartition("/")[2] and not name.lower().endswith(endings):
+                continue
             path = os.path.join(folder, name)
             if self._is_left_out(str(folder), name, name in tracked):
                 continue
@@ -84,7 +89,7 @@ class Listing:
             if stat.S_ISREG(status.st_mode):
                 yield File(path, status.st_size, None, in_repository)
             elif stat.S_ISDIR(status.st_mode) and git.is_repository(Path(path)):
-                yield from self.files(Path(path), follow, (*above, real))
+                yield from self.files(Path(path), follow, (*above, real), endings)
             elif stat.S_ISLNK(status.st_mode):
                 for file in self._link(path, follow, (*above, real)):
                     yield file._replace(in_repository=in_repository)

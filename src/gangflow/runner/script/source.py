@@ -10,20 +10,20 @@ from gangflow.core.gang import Layout, Packages
 from gangflow.core.records import CodeVersion, Run, Source
 from gangflow.core.script import Script
 from gangflow.exception import GangflowError
+from gangflow.runner.code.code_package import Request, choose
 from gangflow.runner.script import resume
 from gangflow.runner.script.plan import ScriptPlan
 from gangflow.store.blobs import Blobs
 from gangflow.store.runs import RunRecords
 
 if TYPE_CHECKING:
-    from gangflow.runner.code.code_package import Request
     from gangflow.runner.sending import Sending
 
 
 def record(
     records: RunRecords, run: Run, script: Script, plan: ScriptPlan, sending: "Sending | None", layout: Layout | None
 ) -> None:
-    """Record version 0 of the code. A local run packs its files only if it may be held, since that takes time."""
+    """Record version 0 of the code. A local run packs its files for this alone."""
     source: Source = {
         "host": socket.gethostname(),
         "folder": os.getcwd(),
@@ -38,10 +38,8 @@ def record(
         "packages": digest_of(plan.packages, records),
     }
     code = run["code"]
-    if not sending and plan.hold:
-        from gangflow.runner.code.code_package import choose
-
-        with ignoring(GangflowError):  # a local run needs no package, however large its folder is
+    if not sending:
+        with ignoring(GangflowError, OSError):  # it runs without
             code = Blobs(records.store).write([choose(request_of(source)).archive()])
     version: CodeVersion = {
         "number": 0,
@@ -54,10 +52,8 @@ def record(
     records.code_versions[0].create(version)
 
 
-def request_of(source: Source) -> "Request":
+def request_of(source: Source) -> Request:
     """Return the request for the source's files. A local run reads what `--include` names in place."""
-    from gangflow.runner.code.code_package import Request  # a local run does not pay for the import
-
     is_local = source["root"] is None
     return Request(
         Path(source["file"]) if source["file"] else None,
@@ -66,6 +62,7 @@ def request_of(source: Source) -> "Request":
         durable=source["durable"],
         projects=source["projects"],
         imported=source["imported"],
+        is_local=is_local,
     )
 
 

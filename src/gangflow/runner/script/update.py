@@ -75,7 +75,7 @@ class Update:
         """Store the files, and record them as the next version. `is_forced` waives the checks of their content."""
         old = self._old_digests()
         written = self._written_by_script()
-        package = self._choose(old or {}, written)
+        package = self._choose(old, written)
         archive = package.archive()
         with zipfile.ZipFile(io.BytesIO(archive)) as opened:
             changes = self._changes(package, old, _by_path(workspace.digests(opened), package.root))
@@ -84,7 +84,7 @@ class Update:
             for path in [] if is_forced else changes.changed + changes.added:
                 if not package.code[path].link:
                     _check_syntax(path, opened.read(package.name(path)))
-        for text in [*sending.cautions(package._replace(idle_exclusions=[])), *self._cautions(changes, own)]:
+        for text in [] if self._is_local else self._cautions(package, changes, own):
             listener.emit({"kind": "notice", "text": text})
         with listener.progress("Sending the included files", sending.total_size(package.included.values())) as advance:
             index = upload.store_included(self._records, package, advance)
@@ -136,13 +136,13 @@ class Update:
     def _restart(self) -> str:
         return f"run `gangflow stop {self._records}` and go on from its checkpoints with `--resume {self._records}`."
 
-    def _old_digests(self) -> dict[str, str] | None:
-        """Return the files of the gang's code package, or None for a local run that has stored none."""
+    def _old_digests(self) -> dict[str, str]:
+        """Return the files of the gang's code package. A local run may have failed to store one."""
         code = self._last["code"]
         if self._start and self._start.get("version") == self._last["number"]:
             code = self._start.get("code", code)  # a launcher that has taken over may have packed another
         if not code:
-            return None
+            return {}
         with zipfile.ZipFile(io.BytesIO(b"".join(self._blobs.read(code)))) as archive:
             return workspace.digests(archive)
 
@@ -171,10 +171,7 @@ class Update:
             )
         return package
 
-    def _changes(self, package: Package, old: dict[str, str] | None, new: dict[str, str]) -> Changes:
-        if old is None:
-            began = self._start["time"] if self._start else self._records.run()["time"]
-            return Changes([path for path in sorted(new) if os.lstat(path).st_ctime > began], [], [])
+    def _changes(self, package: Package, old: dict[str, str], new: dict[str, str]) -> Changes:
         before = _by_path(old, package.root)
         return Changes(
             changed=sorted(path for path in new.keys() & before.keys() if new[path] != before[path]),
@@ -192,12 +189,12 @@ class Update:
                 _check_syntax(str(path), path.read_bytes())
         return before != {part.key for part in parts}
 
-    def _cautions(self, changes: Changes, own: set[str]) -> list[str]:
-        texts = []
-        if own and not self._is_local:
+    def _cautions(self, package: Package, changes: Changes, own: set[str]) -> list[str]:
+        texts = list(sending.cautions(package._replace(idle_exclusions=[])))
+        if own:
             texts.append(f"These lie in a durable folder, so the run keeps its own: {_some_of(sorted(own))}.")
         lists = [path for path in changes.paths() if _LISTS_PACKAGES.fullmatch(os.path.basename(path))]
-        if lists and not self._is_local:
+        if lists:
             texts.append(f"An update installs no packages, whatever {_some_of(lists)} may say.")
         return texts
 
