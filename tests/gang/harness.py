@@ -279,6 +279,7 @@ class Member(_Peer):
         self.condition = ""
         self.collectives = None  # it has a process group once this is a number
         self.trace = None
+        self.children = []  # the samples of its other processes that have a group
         self.arrivals = []
         self.clock_lead = 0
 
@@ -446,7 +447,7 @@ class Member(_Peer):
         self._send(
             "sample",
             id=request["id"],
-            processes=[] if self.collectives is None else [process],
+            processes=[] if self.collectives is None else [process, *self.children],
             stack=self.stack if request["wants_stack"] else "",
             arrivals=[{"rank": self.rank, "groups": groups, "cost": 0.03}] if request["arrivals"] else [],
         )

@@ -125,6 +125,12 @@ def test_inputs_of_different_sizes_are_no_mismatch_where_they_are_allowed():
     assert outcome(ranks) == ("hang", [])
 
 
+def test_shapes_of_one_size_are_no_mismatch():
+    scalar = process(0, pending(shapes=[[]]))
+    assert outcome([scalar, *waiting([1, 2, 3], pending(shapes=[[1]]))]) == ("hang", [])
+    assert outcome([scalar, *waiting([1, 2], pending(shapes=[[1]])), process(3, at=READING)]) == ("hang", [3])
+
+
 def test_a_slow_collective_of_one_group_keeps_those_who_wait_for_it_from_a_deadlock():
     pair = WORLD | {"1/2": 2}
     assert outcome([*waiting(range(2)), *waiting([2, 3], pending(group="1/2"), groups=pair)])[0] == "hang"

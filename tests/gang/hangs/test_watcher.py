@@ -138,6 +138,35 @@ def test_a_scripts_output_counts_only_if_it_computes_while_nobody_waits(world, c
     assert gang[0].orders[-1] == order
 
 
+@pytest.mark.parametrize(("child", "order"), [(READING, "go"), (C10D, "stop")], ids=["evaluates", "waits"])
+def test_a_step_that_starts_several_workers_is_kept_alive_by_one_that_prints_while_the_others_wait(world, child, order):
+    gang = training(world, stall_timeout=20)
+    hang(gang, 2)
+    gang[0].children = [{"rank": 3, "condition": "asleep", "stack": child, "trace": trace(groups=GROUPS)}]
+    chatter(gang, 0, 25)
+    assert gang[0].orders[-1] == order
+
+
+def test_a_stopped_process_does_not_undo_what_a_script_has_printed_before(world):
+    gang = training(world, seconds=0, stall_timeout=20, is_script=True)
+    chatter(gang, 0, 100)
+    gang[1].condition = "stopped"
+    chatter(gang, 0, 15)
+    assert gang[0].orders[-1] == "go"
+    chatter(gang, 0, 10)
+    assert gang[0].orders[-1] == "stop"
+
+
+def test_a_hang_is_named_although_some_rank_is_always_just_falling_asleep(world):
+    gang = training(world, size=70)
+    hang(gang, 69)
+    for second in range(75):
+        for member in gang.members:
+            member.condition = "busy" if member.rank == second % 70 else "asleep"
+        world.advance(1)
+    assert alerts(gang) == [("hang", [69])]
+
+
 def test_collectives_are_progress_for_a_gang_that_prints_nothing(world):
     assert training(world, seconds=100, stall_timeout=20)[0].orders[-1] == "go"
 

@@ -13,6 +13,7 @@ whose peer is not known, and a program that makes collectives from several threa
 """
 
 import collections
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
@@ -21,7 +22,7 @@ from gangflow.gang.hangs.processes import Process
 from gangflow.gang.hangs.samples import Operation
 
 T = TypeVar("T")
-_SAME_SHAPES = ("all_reduce", "broadcast", "reduce")  # the others may have inputs that differ between ranks
+_SAME_SIZES = ("all_reduce", "broadcast", "reduce")  # the others may have inputs that differ between ranks
 _SETTLED_SECONDS = 2.0  # since its last collective; the processes are not all sampled at one instant
 _MOST_SPANS = 4
 _MOST_PLACES = 3
@@ -278,8 +279,9 @@ def _identity(operation: Operation) -> tuple[str, str, int]:
     return operation["backend"], operation["group"], operation["number"]
 
 
-def _signature(pending: Operation) -> tuple[str, str]:
-    return pending["name"], str(pending["shapes"]) if pending["name"] in _SAME_SHAPES else ""
+def _signature(pending: Operation) -> tuple[str, tuple[int, ...]]:
+    """Return what all members must agree on. Shapes may differ, as `[]` and `[1]` do, if their sizes are equal."""
+    return pending["name"], tuple(map(math.prod, pending["shapes"])) if pending["name"] in _SAME_SIZES else ()
 
 
 def _shapes(pending: Operation) -> str:

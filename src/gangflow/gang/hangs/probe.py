@@ -35,6 +35,7 @@ _CLOSE_SECONDS = 2.0
 _IDLE_LOOKS = 50
 _IDLE_LOOK_SECONDS = 0.03
 _MOST_FRAMES = 64
+_STANDARD_SIGNALS = range(1, 32)  # on Linux and macOS, whose numbers for them differ
 _LAST_ENTRIES = 8  # of each group; some may have been entered after the one that went wrong
 
 
@@ -145,7 +146,7 @@ class _Probe:
         import json
         import signal
 
-        signal.pthread_sigmask(signal.SIG_BLOCK, range(1, signal.SIGSYS + 1))
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STANDARD_SIGNALS)
         self._connect()
         answer: object = {"pid": os.getpid(), "rank": self._rank}
         while self._descriptor is not None:

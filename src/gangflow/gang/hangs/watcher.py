@@ -47,6 +47,10 @@ class _Signs(NamedTuple):
     idle: frozenset[int]  # these ranks have long been asleep, and the whole gang silent
     may_stall: bool  # the stall timeout needs to know who waits
 
+    def is_like(self, other: "_Signs") -> bool:
+        """Whether the same reasons apply. In a large gang some rank is always just waking or falling asleep."""
+        return bool(self.idle) == bool(other.idle) and self._replace(idle=other.idle) == other
+
 
 class Watcher:
     """Watches one attempt."""
@@ -111,8 +115,9 @@ class Watcher:
             await self._tick()
             before = signs
             signs = self._signs()
-            if signs != before:
+            if not signs.is_like(before):
                 suspected = None
+            if signs != before:
                 due = 0
                 pause = self._after
             if not any(signs):
@@ -120,7 +125,7 @@ class Watcher:
                 self._alerts.clear_hang()
             elif now() >= due:
                 processes = await self._survey(signs)
-                if not processes or signs != self._signs():
+                if not processes or not signs.is_like(self._signs()):
                     suspected = None
                     continue
                 finding = self._diagnose(processes, signs)
@@ -159,7 +164,8 @@ class Watcher:
         moved = self._progress.collectives.last
         processes = await self._processes(list(self._ranks), signs.idle)
         if processes and self._progress.with_collectives and moved == self._progress.collectives.last:
-            self._progress.waiting = {process.rank for process in processes if process.is_waiting}
+            waiting = {process.rank for process in processes if process.is_waiting}
+            self._progress.note_waiting(waiting, {process.rank for process in processes if not process.is_waiting})
         return processes
 
     def _diagnose(self, processes: list[Process], signs: _Signs) -> Finding | None:

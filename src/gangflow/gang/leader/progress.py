@@ -6,7 +6,7 @@ depends on what else is known:
 | The gang | Output that counts |
 |---|---|
 | Has no collectives and no steps | Any rank's, as nothing else tells |
-| Is a step's | That of a rank which does not wait for others, such as one that evaluates |
+| Is a step's | That of a rank with a process that does not wait for others, such as one that evaluates |
 | Is a script's | That of a busy rank, while no rank waits for others. Its work may be one that is not recorded |
 """
 
@@ -59,11 +59,11 @@ class AttemptProgress:
         self._stopped: dict[int, float] = {}  # since when
         self._excused = now()
         self._has_steps = False
+        self._waiting: Collection[int] = ()  # the ranks that were seen to wait for others, since the last collective
         self.collectives = Pace()
         self.activity = Pace()  # training or output
         self.with_collectives: set[int] = set()  # the ranks whose collectives are seen
         self.has_had_collectives = False
-        self.waiting: Collection[int] = ()  # the ranks that were seen to wait for others, since the last collective
 
     @property
     def is_training(self) -> bool:
@@ -78,7 +78,7 @@ class AttemptProgress:
                 self.with_collectives.add(rank)
                 self.has_had_collectives = True
             self.collectives.note()
-            self.waiting = ()
+            self._waiting = ()
             self.note_training()
         condition = status.get("condition")
         if status.get("progress") != before.get("progress") or status.get("blocked"):
@@ -102,6 +102,10 @@ class AttemptProgress:
         self._has_steps = True
         self.note_training()
 
+    def note_waiting(self, waiting: set[int], working: set[int]) -> None:
+        """Note which ranks have a process that waits for others, and which have one that does not."""
+        self._waiting = waiting if self._is_script else waiting - working
+
     def note_end(self, rank: int) -> None:
         self.with_collectives.discard(rank)
         self._stopped.pop(rank, None)
@@ -111,17 +115,11 @@ class AttemptProgress:
         self._excused = now()
         self.collectives.excuse()
         self.activity.excuse()
-        self.waiting = ()
+        self._waiting = ()
 
     def last(self) -> float:
         """Return when the gang last made progress."""
-        if self._is_script and (self.waiting or self._stopped):
-            printed = []
-        elif self._is_script and self.is_training:
-            printed = [self._printed_while_busy]
-        else:
-            printed = [moment for rank, moment in self._printed.items() if rank not in self.waiting]
-        return max(self._excused, self._trained, *printed)
+        return max(self._excused, self._trained, self._last_output())
 
     def stopped(self, seconds: float) -> frozenset[int]:
         """Return the ranks that have had a stopped process for that long."""
@@ -130,6 +128,15 @@ class AttemptProgress:
     def idle(self, seconds: float) -> frozenset[int]:
         """Return the ranks that have been asleep for that long."""
         return frozenset(rank for rank, moment in self._computed.items() if self._age(moment) >= seconds)
+
+    def _last_output(self) -> float:
+        """Return when there was last output that counts as progress."""
+        printed = max((moment for rank, moment in self._printed.items() if rank not in self._waiting), default=0)
+        if not self._is_script:
+            return printed
+        if self._waiting:
+            return 0
+        return min([self._printed_while_busy if self.is_training else printed, *self._stopped.values()])
 
     def _age(self, moment: float) -> float:
         return now() - max(moment, self._excused)
