@@ -49,6 +49,13 @@ def test_two_ranks_first_reports_give_no_rate(world):
     assert (metrics_of(world).progress()["step"], metrics_of(world).progress()["rate"]) == (42, None)
 
 
+def test_a_factor_of_the_loss_is_not_shown_as_the_loss(world):
+    gang = ScriptedGang(world, size=1).run()
+    gang[0].log_metrics(1, loss_scale=65536, loss_weight=1, loss_weighted=0.5)
+    gang.succeed()
+    assert metrics_of(world).progress()["loss_name"] == "loss_weighted"
+
+
 def test_the_first_nan_of_a_loss_is_pointed_out_in_each_attempt(world):
     gang = ScriptedGang(world, size=2, retries=1).run()
     gang[0].log_metrics(1, grad_norm=math.nan, best_loss=math.inf, loss=1)

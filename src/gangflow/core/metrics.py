@@ -1,5 +1,6 @@
 """What all parts agree on about a run's metrics: the names of resources, and how far training has got."""
 
+import re
 from typing import TypedDict
 
 FILE_VARIABLE = "GANGFLOW_METRICS_FILE"
@@ -46,7 +47,8 @@ class Latest(TypedDict):
 
 
 def is_loss(name: str) -> bool:
-    return "loss" in name.lower()
+    """Whether the name is that of a loss, and not of a factor of one, as DeepSpeed's `loss_scale` is."""
+    return bool(re.search(r"loss(?![-_ /]?(scale|weight)(?![a-z]))", name.lower()))
 
 
 def importance(name: str) -> tuple[bool, bool, int, str]:

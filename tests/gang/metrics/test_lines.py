@@ -77,6 +77,11 @@ def test_a_line_is_taken_when_it_is_whole_and_a_file_may_be_written_anew(path, b
     assert batch.points == {"loss": [(1, 0.5), (2, 0.25), (3, 0.5), (4, 0.25)]} and not batch.notices
 
 
+def test_a_total_that_stands_for_none_is_ignored(path, batch):
+    read(path, batch, '{"total_steps": 9, "max_steps": -1}\n{"max_steps": Infinity}\n')
+    assert batch.total_steps == 9
+
+
 def test_names_are_safe_distinct_and_bounded(path, batch):
     odd = r'{"at hunter2-token": 1, "a\u001b[2J\ud800": 2, "system/cpu": 3, "card": 4111111111111111, "": 5}'
     many = "".join(f'{{"loss{number}": 1}}\n' for number in range(MOST_NAMES))

@@ -70,6 +70,11 @@ class Batch:
     def add_sample(self, name: str, time: float, value: float) -> None:
         self._add(name, math.nan, time, value)
 
+    def set_total(self, steps: float) -> None:
+        """Note the last step, unless the number stands for none, as a `max_steps` of -1 does."""
+        if is_step(steps) and steps >= 1:
+            self.total_steps = int(steps)
+
     def say(self, text: str) -> None:
         if text not in self.notices:
             self.notices.append(text)

@@ -96,7 +96,7 @@ class LinesFile:
                 if isinstance(given, str) and _LIKE_A_NUMBER.fullmatch(given):
                     self._complain(batch, self._count, f"has text for '{batch.names.shown(name)}'. Write it as in 0.5")
             elif key in _TOTALS:
-                batch.total_steps = int(value) if is_step(value) else None
+                batch.set_total(value)
             elif key == TIME_KEY:
                 now = value if 0 < value < now else now
             else:

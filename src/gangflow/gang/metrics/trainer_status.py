@@ -41,9 +41,9 @@ class Reports:
         seconds_left = number(status.get("estimatedRemainingSeconds"))
         total = values.pop("total_steps", None)
         step = values.pop("current_step", None)
-        if total is not None and is_step(total):
-            self._total = total
-            batch.total_steps = int(total)
+        if total is not None:
+            batch.set_total(total)
+            self._total = batch.total_steps
         if step is None and percentage == 100 and self._may_have_reached_total(now):
             step = self._total
         if step is not None and is_step(step):
