@@ -100,6 +100,37 @@ def test_hardware_that_follows_its_rank_gets_one_more_attempt_and_no_blame(world
     assert not left(world)
 
 
+@pytest.mark.parametrize("retries", [1, 3])
+@pytest.mark.parametrize("kind", ["out_of_memory", "timeout"])
+def test_a_move_gives_no_further_attempts_to_failures_that_are_no_nodes(world, kind, retries):
+    gang = ScriptedGang(world, retries=retries)
+    for attempt in range(max(retries + 1, 3)):
+        assert not gang.verdict
+        gang.run()[1].fail(kind if attempt > 1 else "exception")
+        world.advance(3)
+        gang.wind_down()
+        world.advance(5)
+    assert blamed(gang.verdict) == (kind, 2)
+
+
+def test_hardware_that_follows_its_rank_from_checkpoint_to_checkpoint_gets_only_one_more_attempt(world):
+    gang = play(ScriptedGang(world), lambda member, attempt: member.rank == 1, kind="hardware", has_saved=True)
+    assert gang.verdict["attempt"] == 1
+
+
+def test_a_gang_that_has_moved_and_trained_restarts_at_once_after_disruptions_with_no_retry_left(world):
+    gang = ScriptedGang(world, disruptions=2)
+    gang.run()[1].fail("hardware")
+    gang.wind_down()
+    gang.run()[0].checkpoint("after the move")
+    gang[0].fail("preempted")
+    world.advance(3)
+    gang.wind_down()
+    gang.run()[0].fail("preempted")
+    gang.wind_down()
+    assert gang[0].attempts[-1] == (3, True)
+
+
 def test_failures_with_checkpoints_between_them_need_more_evidence(world):
     gang = play(ScriptedGang(world, retries=9), on("node-1"), has_saved=True)
     assert gang.verdict["attempt"] == 5  # a chance of 1 in 81

@@ -35,6 +35,7 @@ class Move(NamedTuple):
     node: str
     number: int
     pod: str  # the name of the one that failed
+    attempt: int  # in which it did
     is_free: bool  # it gets its attempt even if no retry is left
 
 
@@ -88,6 +89,8 @@ def judge(verdicts: Sequence[Verdict], have_saved: Sequence[bool]) -> Judgement:
             history.note_progress(placement)
         if cause and placement and placement["failed"]:
             history.note_failure(_Failure(verdict["attempt"], history.checkpoints, cause, placement))
+        elif has_saved:
+            history.move = None  # the ranks have trained where they are
     return Judgement(history.left, history.move)
 
 
@@ -137,7 +140,7 @@ class _History:
             if _is_suspect(node, row):
                 number = next(number for number in failure.placement["failed"] if nodes[number] == node)
                 is_free = _has_hardware(row[-1:]) or len(set(nodes)) > 1
-                self.move = Move(node, number, failure.cause.get("pod", ""), is_free)
+                self.move = Move(node, number, failure.cause.get("pod", ""), failure.attempt, is_free)
                 self._has_moved = True
                 return
 

@@ -9,7 +9,7 @@ The budgets follow from the task's verdicts alone, so all who read those agree:
 - A checkpoint is *new* if no earlier attempt has ended on the same content.
 - A stall is *futile* if it is the third in a row at one place, with no new checkpoint between them. It uses a retry.
 - A stale import is our own doing, and uses nothing. No agent has more than one in a task.
-- Nor do the attempts that `gang/bad_nodes.py` puts down to a node. Its test of a suspect may go beyond the retries.
+- Nor do the attempts that `gang/bad_nodes.py` puts down to a node. Its test of a suspect may take one retry more.
 - Nor does an elastic gang's growth, which needs a checkpoint each time.
 """
 
@@ -59,9 +59,12 @@ def wait_before_next(verdicts: Sequence[Verdict], policy: FailurePolicy) -> floa
     spent = _spent(verdicts, policy)
     failures = spent.failures
     move = judge_nodes(verdicts).move
+    if move and move.attempt < len(verdicts) - 1:
+        move = None  # it has had its attempt
+    retries = policy["retries"] + 1 if move and move.is_free else policy["retries"]
     if spent.disruptions > policy["disruptions"]:
         return None
-    if spent.retries > policy["retries"] and not (move and move.is_free):
+    if spent.retries > retries and not spent.is_last_disrupted:
         return None
     if not failures or spent.is_last_disrupted:
         return 0.0
