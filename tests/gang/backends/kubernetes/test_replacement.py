@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from gangflow.gang.backends.base import AllocationFailed, Down, Up, Waiting
+from gangflow.gang.backends.base import AllocationFailed, Down, Room, Up, Waiting
 from gangflow.gang.backends.kubernetes import fast_start
 from gangflow.gang.backends.kubernetes.allocation import PodAllocation
 from gangflow.gang.backends.kubernetes.render import Timeouts, node_of, render
@@ -109,9 +109,11 @@ NO_ROOM = 'pods "a" is forbidden: exceeded quota: team, requested: pods=1, used:
 class Cluster:
     """A real allocation of two pods to a role, in virtual time. The test plays the Job controller and the kubelet."""
 
-    def __init__(self, loop, status=None, roles=("main",), **options):
+    def __init__(self, loop, status=None, roles=("main",), is_elastic=False, **options):
         self._loop = loop
         self._gang = gang(size=2, roles=roles, **options)
+        if is_elastic:
+            self._gang.assignment["elastic"] = [1, 2]
         self._status = status or {}
         self._watchers = {}
         self.context = ""
@@ -191,6 +193,14 @@ class Cluster:
         self.advance()
         return pod
 
+    def warn(self, pod, message):
+        """About a pod that has its node."""
+        pod["spec"]["nodeName"] = "node"
+        self._show(pod)
+        event = {"metadata": {"uid": "event"}, "involvedObject": {"uid": uid_of(pod)}, "message": message}
+        for watcher in self._watchers.values():
+            self._loop.call_soon(watcher, Watched.WARNING, event, False)
+
     def crash(self, pod):
         self.run(pod, {"terminated": {"exitCode": 1}})
 
@@ -268,6 +278,26 @@ def test_pods_that_fail_at_their_start_come_ever_more_slowly_until_one_works(fak
     working = cluster.run(cluster.pods[-1])
     cluster.terminate(working)
     assert cluster.pods[-1] is not working
+
+
+def test_a_pod_that_is_to_move_may_come_back_to_the_only_node_again_and_again(fake):
+    cluster = fake()
+    pod = cluster.start()[1]
+    for count in range(1, 9):
+        cluster._loop.call_soon(cluster.allocation.leave, f"{uid_of(pod)}/0", False)
+        cluster.advance()
+        cluster.terminate(pod, is_gone=True)
+        assert cluster.requests.count("create") == count
+        pod = cluster.run(cluster.pods[-1])
+
+
+def test_an_elastic_gang_counts_on_a_pod_that_has_a_node_and_a_warning_until_that_lasts(fake):
+    cluster = fake(is_elastic=True)
+    cluster.run(cluster.add(0))
+    cluster.warn(cluster.add(1), "MountVolume.SetUp failed: failed to sync configmap cache")
+    for seconds, rooms in [(29, []), (2, [1])]:
+        cluster.advance(seconds)
+        assert [event.nodes for event in cluster.events if isinstance(event, Room)] == rooms
 
 
 def test_in_a_queue_the_old_pod_must_be_gone_first(fake):

@@ -185,8 +185,11 @@ class PodAllocation:
         if not pod or uid_of(pod) in self._pods.down:
             return
         node = pod["spec"]["nodeName"]
-        (self._pods.bad_nodes if is_bad else self._pods.doubted_nodes).add(node)
-        self._leavings[node_of(pod), node] += 1
+        if is_bad:
+            self._pods.bad_nodes.add(node)
+            self._leavings[node_of(pod), node] += 1
+        else:
+            self._pods.doubted_nodes.add(node)  # the new pod may well come back there
         if self._leavings[node_of(pod), node] > _MOST_LEAVINGS and not self._can_do_without(pod):
             message = f"its Job keeps putting a pod on {node}, which the gang has left"
             advice = "Let the launcher create pods, or keep that node out with node_selector or affinity. Then resume."

@@ -17,6 +17,7 @@ from gangflow.kube.workloads import Workloads, is_held
 TICK = 0.5  # seconds
 SLOW_SECONDS = 4.0  # a start that takes longer is explained even if nothing is wrong
 _STRANDED_SECONDS = 10.0
+_WARNING_SECONDS = 30.0
 _NOT_CREATED = ("FailedCreate", "JobCreationFailed")  # from a Job, and from a JobSet
 
 
@@ -196,7 +197,7 @@ class StartMonitor:
     def _watch_the_rest(self, pending: dict[str, Object], running: int) -> None:
         """Look after the pods that the gang can do without, and say when the room for them changes."""
         self._replace_stranded(pending)
-        obstacles = self._obstacles(pending, running)
+        obstacles = {uid: each for uid, each in self._obstacles(pending, running).items() if self._lasts(uid, each)}
         self._note_room(bool(obstacles))
         size = self._pods.size
         if running >= size:
@@ -207,6 +208,13 @@ class StartMonitor:
             self._room = room
             why = next((obstacle.cause["message"] for obstacle in obstacles.values()), None)
             self._tell(Room(room, f"There is room for {room} of {size} pods, which will do; {why}." if why else ""))
+
+    def _lasts(self, uid: str, obstacle: Obstacle) -> bool:
+        """Return False for a mere warning about a new pod that has a node, such as a mount that is tried again."""
+        pod = self._pods.present.get(uid)
+        if not pod or not pod["spec"].get("nodeName") or obstacle.cause["kind"] != "start_timeout":
+            return True
+        return self._pods.age(uid) > _WARNING_SECONDS
 
     def _explain_queue(self, held: list[Object]) -> None:
         """Say why the root or some pods are held. A suspended gang first gets its grace period, to save its work."""
