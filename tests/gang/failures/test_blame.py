@@ -40,6 +40,8 @@ def test_of_two_ranks_the_straggler_is_the_one_outside_the_collective():
 FAILURES = int(os.environ.get("GANGFLOW_TEST_FAILURES", "5"))
 DDP = """
     fault, victim = (FIRST + attempt) % 5, (FIRST + attempt) % 4
+    if rank == 0:  # with progress between them, the failures move no rank
+        current.checkpoint.save(metadata={"attempt": attempt})
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
     try:

@@ -39,7 +39,8 @@ def test_a_retry_keeps_its_pods_and_gets_a_new_port_and_has_no_cap(project, on):
     body = """
         result([attempt, rank, os.environ.get("METAFLOW_KUBERNETES_POD_ID"), os.getppid(), os.environ["MASTER_PORT"]])
         time.sleep(0.3)
-        assert attempt == 6 or rank != attempt % 3
+        if attempt < 6 and rank == attempt % 3:
+            raise KeyError  # a mistake in the code, which moves no rank
     """
     project.flow(flows.gang(body, on, "retry(times=6, minutes_between_retries=0)", size=3))
     seen = project.run("run").results

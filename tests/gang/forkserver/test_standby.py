@@ -293,6 +293,8 @@ def test_a_scripts_late_import_is_made_ahead_and_hidden_and_never_used_in_anothe
             os.environ["TORCHDYNAMO_VERBOSE"] = "1"
         helper.show(observe())
         if helper.attempt() < 2:
+            with open(os.environ["GANGFLOW_CHECKPOINT_DIR"] + "/step", "w") as file:
+                file.write(str(helper.attempt()))  # or its second failure would give it a new pod
             helper.held_python()
             helper.die()
     """
