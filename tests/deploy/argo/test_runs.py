@@ -288,14 +288,14 @@ def test_a_gang_restarts_in_its_pods_and_its_failure_names_the_rank(project, arg
         current._store.put(f"signals/{attempt}-{rank}", b"")
         while rank == 0 or not current._store.exists(f"signals/{attempt}-0"):
             time.sleep(0.1)
-        raise ValueError("the loss is nan")
+        raise TypeError("the loss is None")  # a mistake in the code, which moves no rank
     """
     project.flow(flows.gang(body, "retry(times=1, minutes_between_retries=0)", size=2))
     argo.create()
     run_id = argo.play(argo.trigger(), phase="Failed")
     assert argo.pods == ["step-start", "step-train", "finish"] and not argo.space.all("Job")
     report = project.why()
-    assert (report["attempts"], report["cause"]["rank"], report["cause"]["message"]) == (2, 1, "the loss is nan")
+    assert (report["attempts"], report["cause"]["rank"], report["cause"]["message"]) == (2, 1, "the loss is None")
     said = set(re.findall(r"rank (\d).*\] in (\d) (\S+)", project.tool("attach", run_id, code=1).stdout))
     assert len(said) == 4 and len({(rank, pod) for rank, _, pod in said}) == 2
 
