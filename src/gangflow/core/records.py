@@ -188,6 +188,75 @@ class ResourceRequest(TypedDict):
     memory: float | None  # bytes
 
 
+MASK = "***"  # stands in a `LaunchRecord` for what is not stored
+
+
+class Masked(TypedDict):
+    """One place in a `LaunchRecord` where MASK stands for text that is not stored. `masking.filled` puts it back."""
+
+    path: list[str | int]  # the keys and indexes that lead from the record to a text, such as ["command", 2]
+    offset: int  # of MASK in that text, which may have more around it, as in --token=***
+    label: str  # what to ask for, such as "--token", "--env SEED" or "the password in argument 3"
+    variable: str | None  # its name, if it is the value of --env
+
+
+class Commit(TypedDict):
+    """The state of the git repository that a run's code lay in."""
+
+    sha: str | None  # None before the first commit
+    branch: str | None  # None for a detached HEAD
+    is_dirty: bool | None  # a file was changed or untracked; None if git took too long to say
+
+
+class StoredCode(TypedDict):
+    """A run's files at its start. Unpack `package` into any folder, which then stands for `root`, and enter `folder`.
+
+    A script's later updates are in its `CodeVersion` records.
+    """
+
+    package: Ref  # a zip archive; see `store/archives.py`
+    root: str  # absolute, on the launcher's machine; a command's absolute paths may begin with it
+    folder: str  # the working folder, relative to the root, or "."; it is not in the archive if no file of it is
+    file: str | None  # the script or the flow's file, relative to the root; None for a module or another command
+    imported: list[str]  # what editable installs and PYTHONPATH added to `sys.path`, relative to the root
+    included: Ref | None  # the index of the files of --include; see `store/included.py`
+    is_sent: bool  # pods got just this; otherwise it is a small copy, with no large file and nothing of --include
+
+
+class _LaunchRecord(TypedDict):
+    # A script's is `Script.command`. A flow's or a manifest's holds only its file, as it was typed.
+    command: list[str]
+    # As JSON, and only those that differ from their defaults.
+    # - A script's are the fields of `Script` but `command`, `resume` and `tags`. `env` has MASK for each value, and
+    #   `secrets` has names, as always.
+    # - A flow's are fields of `FlowOptions` and `RunOptions`: `decospecs` (every --with, strongest first), `config`,
+    #   `package_suffixes`, `include`, `exclude`, `branch`, `production`, `environment`, `local`, `namespace`,
+    #   `max_workers`, `max_splits` and `hold`. The values of its parameters and configs are the run's `constants`.
+    # - A manifest's are `specs` (every --with) and `replace`.
+    options: dict[str, Any]
+    settings: dict[str, Any]  # those that shaped the run, by their names with no prefix, such as KUBERNETES_IMAGE
+    masked: list[Masked]
+    omits_arguments: bool  # by the setting RECORD_ARGUMENTS; `command` then holds only the program, or -m and a module
+    mode: Literal["attached", "detached", "deployed", "argo"]  # "attached" has a launcher
+    host: str
+    folder: str  # the working folder on that host
+    commit: Commit | None  # None outside a repository
+    code: StoredCode | None  # None if it could not be packed, and for a manifest on a cluster
+
+
+class LaunchRecord(_LaunchRecord, total=False):
+    """How a run was started: all that is needed to start it again on another machine, but for what is `masked`."""
+
+    manifest: dict[str, Any]  # a manifest's job as it was written, with masks; absent if arguments are omitted
+
+
+class Image(TypedDict):
+    """An image that a run's pods have run."""
+
+    image: str  # as it was asked for
+    digest: str  # as the node has reported it, such as sha256:...
+
+
 class _Run(TypedDict):
     kind: RunKind
     flow: str  # or the name of the script or the manifest
@@ -213,6 +282,10 @@ class Run(_Run, total=False):
 
     asked: dict[str, list[ResourceRequest]]  # by step
     defers_constants: bool  # it is a deployment's, so its first task works out the class constants, and records them
+    launch: LaunchRecord  # older runs lack it
+    # A short text of each of `parameter_names`, with credentials masked. A mapping has one for each of its values
+    # instead, as in "config.model.depth". It is for showing: `constants` has the values.
+    parameter_texts: dict[str, str]
 
 
 class Report(TypedDict):

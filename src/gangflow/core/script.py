@@ -48,3 +48,7 @@ class Script(NamedTuple):
     """How long to keep the gang after its last failure, for `gangflow exec` and `gangflow update`."""
     stall_timeout: float | str | None = None
     """The gang is restarted when training has made no progress for this long."""
+    name: str | None = None
+    """The name of the run. By default it is that of the script or the program."""
+    tags: Sequence[str] = ()
+    """Tags, to find the run by."""
