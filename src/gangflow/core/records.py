@@ -24,6 +24,7 @@ class Ref(_Ref, total=False):
     inline: str
     checkpoints: list[str]  # the ids that a pickle names; absent in format 1, and if an inline one names none
     secrets: list[list[int]]  # where a pickle holds any, each as a stream, an offset and a length
+    text: str  # a plain value in short, for people; no other value has it, nor one that holds a secret
 
 
 class ChangedElement(TypedDict):

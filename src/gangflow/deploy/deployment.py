@@ -174,7 +174,7 @@ def store(target: Target, site: Site, listener: Listener) -> Release:
     run["time"] = 0
     run["namespace"] = flow_run.options.namespace or f"production:{token}"
     defaults = flow_run.input_values(known={it.attribute for it in deployment.required})
-    run["constants"] = store_values(records, defaults)
+    run["constants"] = store_values(records, flow_run.flow, defaults)
     run["defers_constants"] = bool(computed_constants(flow_run.flow.flow))
 
     bundle = Bundle.of_flow(flow_run, records, deployment.driver.variables(), listener)

@@ -32,6 +32,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gangflow.core import redaction
+from gangflow.core.previews import preview
 from gangflow.core.records import Ref
 from gangflow.exception import StoreError
 from gangflow.store.base import Bytes, Store
@@ -82,8 +83,11 @@ class Blobs:
         self._store = store
         self._folder = folder
 
-    def dump(self, value: object) -> Ref:
-        """Pickle and store a value. The reference also says which checkpoints it names, and where it holds secrets."""
+    def dump(self, value: object, name: str | None = None) -> Ref:
+        """Pickle and store a value. The reference also says which checkpoints it names, and where it holds secrets.
+
+        A value that is given its `name` may be shown to people, so a plain one gets a short text.
+        """
         scanner = Scanner()
         finder = self._finder(0)
         stream = _Stream(self, [scanner, finder] if finder else [scanner])
@@ -102,6 +106,9 @@ class Blobs:
             ref["checkpoints"] = sorted(scanner.ids())
         if places:
             ref["secrets"] = places
+        text = preview(name, value) if name and not places else None
+        if text:
+            ref["text"] = text
         return ref
 
     def load(self, ref: Ref, unpickler: type[Unpickler] = Unpickler) -> Any:

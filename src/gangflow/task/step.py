@@ -93,7 +93,7 @@ class StepRun:
         result: Result = {"artifacts": self._state.artifacts}
         for name, value in self._values().items():
             with tolerated:
-                result["artifacts"][name] = self._dump(f"The artifact '{name}'", value)
+                result["artifacts"][name] = self._dump("The artifact", name, value)
         for depth in range(len(self._state.frames)):
             with tolerated:
                 changed = self._changed_element(depth)
@@ -109,7 +109,8 @@ class StepRun:
             return {"artifacts": {}}
         results_within(seconds / 4, {"": lambda: self._state.load_changed_sources(vars(self._flow))})
         values = self._values()
-        stored = results_within(seconds, {name: partial(self._blobs.dump, value) for name, value in values.items()})
+        dumps = {name: partial(self._blobs.dump, value, name) for name, value in values.items()}
+        stored = results_within(seconds, dumps)
         lost = sorted(values.keys() - stored.keys())
         if lost:
             print(
@@ -136,21 +137,21 @@ class StepRun:
         if not item or not source:
             return None  # a rank, or an element of a parameter, which is the same in every step
         if name in attributes and element.is_tied(attributes, self._state.artifacts):
-            item = self._dump(f"An element of '{name}'", element.latest())
+            item = self._dump("An element of", name, element.latest())
             source = self._state.artifacts.get(name, source)
         elif element.has_changed:
-            item = self._dump(f"An element of '{name}'", element.value())
+            item = self._dump("An element of", name, element.value())
         given = self._state.frames[depth]
         return None if (item, source) == (given.item, given.source) else {"item": item, "source": source}
 
-    def _dump(self, what: str, value: object) -> Ref:
+    def _dump(self, what: str, name: str, value: object) -> Ref:
         try:
-            return self._blobs.dump(value)
+            return self._blobs.dump(value, name)
         except StoreError:
             raise
         except Exception as error:
             raise GangflowError(
-                f"{what} ({type(value).__name__}) cannot be pickled: {error}. "
+                f"{what} '{name}' ({type(value).__name__}) cannot be pickled: {error}. "
                 "Keep it in a local variable, or delete it from self before the step ends."
             ) from None
 
@@ -200,7 +201,7 @@ class StepRun:
             raise GangflowError(f"foreach needs self.{name} to have an element, but it is empty.")
         if len(items) > limit:
             raise GangflowError(f"foreach over self.{name} has more than {limit} elements. Raise --max-num-splits.")
-        return [self._dump(f"An element of '{name}'", item) for item in items]
+        return [self._dump("An element of", name, item) for item in items]
 
     def _named(self, keyword: str, name: str) -> Any:
         if not hasattr(self._flow, name):

@@ -35,7 +35,7 @@ class Parameter(NamedTuple):
                 return ref
         value = self._parse(text)
         check_value(f"The parameter '{self.name}'", value)
-        return Blobs(deployment.store).dump(value)
+        return Blobs(deployment.store).dump(value, self.name)
 
     def _parse(self, text: str) -> Any:
         """Return the value of the JSON. In Argo's UI a person may also type a text parameter's value bare."""
