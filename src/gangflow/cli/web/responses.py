@@ -26,7 +26,8 @@ class Request:
     """The path and the fields of a page's address."""
 
     def __init__(self, target: str) -> None:
-        self.path, _, query = target.partition("?")
+        path, _, query = target.partition("?")
+        self.path = path.rstrip("/") or "/"
         self._fields = dict(parse_qsl(query, keep_blank_values=True))
 
     def text(self, name: str, default: str = "") -> str:

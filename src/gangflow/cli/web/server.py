@@ -38,7 +38,8 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-_STATIC = {"style.css": "text/css", "charts.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_STATIC = {f"/static/{file.name}": file for file in (resources.files("gangflow.cli.web") / "static").iterdir()}
 _NOT_YOURS = "These pages are only for the user who started gangflow ui. Open the address with its token.\n"
 _RUN = "/runs/([^/]+)/([^/]+)"
 _ROUTES: dict[str, Callable[..., str]] = {
@@ -70,9 +71,9 @@ def answer(pages: Pages, host: str, target: str) -> Reply:
         return Reply("gangflow ui answers only as localhost or 127.0.0.1.\n", HTTPStatus.FORBIDDEN, "text/plain")
     request = Request(target)
     try:
-        name = request.path.removeprefix("/static/")
-        if name in _STATIC:
-            return Reply((resources.files("gangflow.cli.web") / "static" / name).read_text("utf-8"), type=_STATIC[name])
+        if request.path in _STATIC:
+            kind = _TYPES.get(request.path.rpartition(".")[2], "text/plain")
+            return Reply(_STATIC[request.path].read_text("utf-8"), type=kind)
         for route, page in _ROUTES.items():
             match = re.fullmatch(route, request.path)
             if match:
