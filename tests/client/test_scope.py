@@ -21,7 +21,6 @@ def store(here):
 def test_a_namespace_is_a_tag_that_visible_runs_have(store):
     mine, hers = str(add_run(store, 1)), str(add_run(store, 2, user="ada", tags=["best"]))
     add_run(store, 3, user="ada", flow="G")
-    add_run(store, 4, flow="script", kind="script")
     assert client.get_namespace() == "user:tester"
     assert ([run.pathspec for run in Flow("F")], Metaflow().flows) == ([mine], [Flow("F")])
     for hidden in (lambda: Run(hers), lambda: Step(f"{hers}/end"), lambda: Flow("G"), lambda: Flow("F")["2000000"]):

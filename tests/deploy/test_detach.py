@@ -104,7 +104,7 @@ def test_a_drivers_debug_log_is_in_its_pods_log_with_no_secret(project, space):
     assert "k3y-value" not in space.kubectl("logs", job) + started.text
 
 
-def test_a_scripts_arguments_stay_out_of_the_store_and_its_files_arrive(project, space):
+def test_a_scripts_credentials_stay_out_of_the_store_and_its_files_arrive(project, space):
     grant(space)
     project.script("import helper; result([len(sys.argv[2]), open('data/a').read()])", "src/train.py")
     for name in ("lib/helper.py", "data/a"):
@@ -115,6 +115,8 @@ def test_a_scripts_arguments_stay_out_of_the_store_and_its_files_arrive(project,
     run = project.tool("run", *command, env={"PYTHONPATH": "lib"}).stdout.strip()
     assert project.tool("attach", run).result == [13, "1"]
     assert b"hf_t0p-secret" not in everything_but_secrets(space)
+    shown = project.tool("show", run).stdout
+    assert all(text in shown for text in ("src/train.py --token '***'", "with --detach", "included files", "sha256:"))
 
 
 def test_a_driver_resolves_a_scripts_requirements_with_this_machines_indexes(project, space, index, tmp_path):
@@ -242,6 +244,7 @@ def test_deploy_makes_a_cronjob_whose_jobs_are_runs(project, space):
         assert constant > deployed
         assert not [job for job in space.all("Job") if "activeDeadlineSeconds" in job["spec"]]
         assert texts == [f"Run {records} succeeded."] and about["tags"] == ["nightly"]
+        assert (about["launch"]["mode"], about["launch"]["options"]["branch"]) == ("deployed", "new")
     assert b"hook-s3cr3t" not in everything_but_secrets(space)
 
     other = {"GANGFLOW_USER": "other"}

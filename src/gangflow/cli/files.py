@@ -7,12 +7,10 @@ from typing import Any
 import click
 
 from gangflow.cli.shared import examples, json_option, print_json, store_options, table
-from gangflow.core.folders import Entries, Entry, describe, describe_size, size_of
+from gangflow.core.folders import Entry, describe, describe_size, size_of
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
-from gangflow.gang.durable import reading
-from gangflow.gang.durable.layout import Layout
-from gangflow.gang.durable.restore import Restorer, SetAside
+from gangflow.gang.durable import copying, reading
 from gangflow.store import lookup
 from gangflow.store.location import locate, open_checked
 from gangflow.store.runs import RunRecords
@@ -26,7 +24,7 @@ from gangflow.store.runs import RunRecords
 def ls(run: str, path: str, as_json: bool, **where: Any) -> None:
     """List the files that a script's run has stored, all or those under PATH. The run may still be going."""
     records = script_run(run, where)
-    entries = _under(reading.retrying(lambda: reading.all_files(records)), os.path.normpath(path), records)
+    entries = copying.under(reading.retrying(lambda: reading.all_files(records)), os.path.normpath(path), records)
     filled = {name.rpartition("/")[0] for name in entries}
     rows = [_row(name, entry) for name, entry in sorted(entries.items()) if name not in filled]
     if as_json:
@@ -47,50 +45,26 @@ def cp(source: str, destination: str, **where: Any) -> None:
         raise GangflowError(f"Give the run and a path in it, as in {run}:out. `gangflow ls {run}` lists the paths.")
     records = script_run(run, where)
     try:
-        copied = reading.retrying(lambda: _copy(records, os.path.normpath(path), destination))
+        copied = copying.copy(records, path, destination, lambda text: click.echo(text, err=True))
     except OSError as error:
         raise GangflowError(f"Cannot write to {destination}: {error.strerror}. Name another place.") from None
     click.echo(f"Copied {describe(copied)} to {destination}.", err=True)
 
 
-def _copy(records: RunRecords, path: str, destination: str) -> Entries:
-    entries = _under(reading.all_files(records), path, records)
-    last = reading.inside(path).rpartition("/")[2] or "."
-    is_into = os.path.isdir(destination) or destination.endswith("/")
-    target = os.path.normpath(os.path.join(destination, last) if is_into else destination)
-    if path in entries and entries[path]["kind"] != "folder":
-        folder, name = os.path.split(target)
-        layout = Layout({"to": folder or "."})
-        wanted = {f"to/{name}": entries[path]}
-    else:
-        start = 0 if path == "." else len(path) + 1
-        layout = Layout({"to": target, **({path: target} if path != "." else {})})  # the second, for its links
-        wanted = {f"to/{reading.inside(name[start:])}": entry for name, entry in entries.items() if name != path}
-    set_aside = SetAside(layout, records.id)
-    Restorer(layout, records.store, set_aside).restore(wanted)
-    for text in set_aside.notices():
-        click.echo(text, err=True)
-    return wanted
+def any_run(spec: str, where: dict[str, Any]) -> RunRecords:
+    """Return the run that a command which only reads is given."""
+    settings = Settings.load()
+    store = open_checked(locate(settings, where["datastore"], where["datastore_root"]))
+    return lookup.any_run(store, spec, settings.user(), lambda text: click.echo(text, err=True))
 
 
 def script_run(spec: str, where: dict[str, Any]) -> RunRecords:
-    """Return the run that a command which only reads is given. Raises unless it is a script's."""
-    settings = Settings.load()
-    store = open_checked(locate(settings, where["datastore"], where["datastore_root"]))
-    records = lookup.any_run(store, spec, settings.user(), lambda text: click.echo(text, err=True))
+    """Return the same, but raise unless it is a script's."""
+    records = any_run(spec, where)
     kind = records.run()["kind"]
     if kind != "script":
         raise GangflowError(f"Only a script's run stores files, and {records} is a {kind}'s. Name another.")
     return records
-
-
-def _under(entries: Entries, path: str, records: RunRecords) -> Entries:
-    if path == ".":
-        return entries
-    found = {name: entry for name, entry in entries.items() if name == path or name.startswith(f"{path}/")}
-    if not found:
-        raise GangflowError(f"Run {records} has stored nothing at {path}. `gangflow ls {records}` lists what it has.")
-    return found
 
 
 def _row(name: str, entry: Entry) -> dict[str, Any]:

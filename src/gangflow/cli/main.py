@@ -20,6 +20,7 @@ from gangflow.cli.shared import (
     local_time,
     print_json,
     ranks_option,
+    runs_like,
     store_options,
     table,
 )
@@ -33,9 +34,9 @@ from gangflow.gang.backends import control
 from gangflow.kube.login.prompts import can_read_terminal
 from gangflow.runner import api, goodput, holds
 from gangflow.store import left_nodes, lookup, runs
-from gangflow.store.base import Store, is_name
+from gangflow.store.base import Store
 from gangflow.store.location import locate, open_checked
-from gangflow.store.runs import RunRecords, flow_names, run_ids
+from gangflow.store.runs import RunRecords
 from gangflow.store.warm import warm_rows
 
 _LATER = {
@@ -44,14 +45,17 @@ _LATER = {
     "config": "gangflow.cli.config:config",
     "cp": "gangflow.cli.files:cp",
     "deploy": "gangflow.cli.deploy:deploy_file",
+    "diff": "gangflow.cli.record:diff",
     "doctor": "gangflow.cli.doctor.command:doctor",
     "driver-role": "gangflow.cli.deploy:driver_role",
     "gc": "gangflow.cli.gc:gc",
     "ls": "gangflow.cli.files:ls",
     "nodes": "gangflow.cli.nodes:nodes",
+    "show": "gangflow.cli.record:show",
     "ui": "gangflow.cli.ui:ui",
     "update": "gangflow.cli.update:update",
 }
+_STATES = [*(state.value for state in api.State), "held", "warm"]
 _TRAINING_TASKS = 8  # of one run, in `ps`
 _task = click.option("--task", help="A task, or a step, if the run has several.")
 
@@ -86,29 +90,42 @@ def _any_run(spec: str, where: dict[str, Any]) -> RunRecords:
     return lookup.any_run(_store(**where), spec, Settings.load().user(), lambda text: click.echo(text, err=True))
 
 
-def _runs_like(context: click.Context, argument: click.Parameter, begun: str) -> list[str]:
-    """Complete a run: first its name, and after the slash its id."""
-    store = _store(context.params["datastore"], context.params["datastore_root"])
-    flow, slash, _ = begun.partition("/")
-    names = flow_names(store)
-    if slash and flow in names:
-        names = [f"{flow}/{run}" for run in run_ids(store, flow)]
-    return [name for name in names if name.startswith(begun) and all(map(is_name, name.split("/")))]
+_run = click.argument("run", shell_complete=runs_like)
 
 
-_run = click.argument("run", shell_complete=_runs_like)
-
-
-@main.command(epilog=examples("gangflow ps", "gangflow ps --all --json"))
+@main.command(
+    epilog=examples(
+        "gangflow ps", "gangflow ps --all --json", "gangflow ps --name 'train*' --tag baseline --state failed"
+    )
+)
 @click.option("--all", "everything", is_flag=True, help="Ended runs too.")
+@click.option("--name", "names", multiple=True, metavar="NAME", help="Only runs of this name, or of a pattern.")
+@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only runs that have each such tag.")
+@click.option("--user", "users", multiple=True, metavar="USER", help="Only this user's runs.")
+@click.option("--state", "states", multiple=True, type=click.Choice(_STATES), help="Only runs in this state.")
 @json_option
 @store_options
-def ps(everything: bool, as_json: bool, **where: Any) -> None:
+def ps(
+    everything: bool,
+    names: list[str],
+    tags: list[str],
+    users: list[str],
+    states: list[str],
+    as_json: bool,
+    **where: Any,
+) -> None:
     """List the runs that have not ended. One is `lost` if its launcher is; `resume` takes it over."""
     store = _store(**where)
-    statuses = api.statuses(store, everything, lambda text: click.echo(text, err=True))
+    only = api.Filter(names, tags, users)
+    with_ended = everything or any(state.has_ended for state in api.State if state.value in states)
+    statuses = api.statuses(store, with_ended, lambda text: click.echo(text, err=True), only)
+    if states:
+        statuses = [it for it in statuses if holding.fields(it).get("state", it.state.value) in states]
     rows = [_row(status) | holding.fields(status) for status in statuses]
-    rows += warm_rows(store)
+    for row in warm_rows(store) if not states or "warm" in states else ():
+        records = RunRecords(store, *row["run"].split("/"))
+        if only.takes_name(records.flow) and only.takes(records):
+            rows.append(row)
     if as_json:
         return print_json(rows)
     heading = ["RUN", "STATE", "USER", "STARTED", "RUNNING", "PROGRESS" if any("progress" in it for it in rows) else ""]
@@ -152,7 +169,7 @@ def _some_of(tasks: list[str]) -> str:
 
 
 @main.command(epilog=examples("gangflow why", "gangflow why Train/1798202004243840 --json"))
-@click.argument("run", required=False, shell_complete=_runs_like)
+@click.argument("run", required=False, shell_complete=runs_like)
 @json_option
 @store_options
 def why(run: str | None, as_json: bool, **where: Any) -> None:

@@ -20,7 +20,7 @@ def check(paths: Sequence[str]) -> int:
     return 1 if faulty else 0
 
 
-def run(path: str, specs: Sequence[str], replace: bool, dry_run: bool, store: StoreAddress) -> int:
+def run(path: str, specs: Sequence[str], tags: Sequence[str], replace: bool, dry_run: bool, store: StoreAddress) -> int:
     """Run a manifest's job, or print its objects. Return the exit code."""
     manifest = choice.choose(path)
     settings = Settings.load()
@@ -36,7 +36,9 @@ def run(path: str, specs: Sequence[str], replace: bool, dry_run: bool, store: St
         objects = objects_of(manifest, options.namespace)
         click.echo(yaml.dump_all(objects, Dumper=_Dumper, explicit_start=True, sort_keys=False), nl=False)
         return 0
-    return run_in_terminal(ManifestRun(manifest, options, replace, settings, store), Terminal())
+    manifest_run = ManifestRun(manifest, options, replace, settings, store)
+    manifest_run.record_start(path, specs, tags)
+    return run_in_terminal(manifest_run, Terminal())
 
 
 class _Dumper(yaml.SafeDumper):

@@ -45,7 +45,7 @@ _EXAMPLES = examples(
     "gangflow run flow.py --alpha 0.1",
 )
 _FRAMEWORK = f"One of {', '.join(frameworks.built_in())}; torch by default."
-_FOR_MANIFESTS = {"command", "specs", "replace", "dry_run", "debug", "datastore", "datastore_root"}
+_FOR_MANIFESTS = {"command", "specs", "tags", "replace", "dry_run", "debug", "datastore", "datastore_root"}
 
 
 def _is_manifest(word: str) -> bool:
@@ -72,6 +72,8 @@ class _RunCommand(click.Command):
 @click.command("run", cls=_RunCommand, options_metavar="[OPTIONS]", epilog=_EXAMPLES)
 @click.argument("command", nargs=-1, required=True, metavar="SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND | MANIFEST")
 @click.option("-m", "--module", "is_module", is_flag=True, help="Run a module, as `python -m` does.")
+@click.option("--name", help="The run's name; by default the script's.")
+@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Tag the run. Repeatable.")
 @click.option("--nodes", "--nnodes", metavar="N|MIN:MAX", help="The workers; 1 by default. A range is elastic.")
 @click.option("--spares", type=int, default=0, metavar="N", help="Nodes that wait, ready to take a lost one's place.")
 @click.option("--node-check", metavar="CMD", help="Must succeed on each node before it is used.")
@@ -125,7 +127,7 @@ def run_command(context: click.Context, /, **given: Any) -> None:
 
         if more:
             raise GangflowError(f"A manifest takes no arguments, and {path} is followed by {more[0]}.")
-        context.exit(manifest.run(path, given["specs"], given["replace"], given["dry_run"], store))
+        context.exit(manifest.run(path, given["specs"], given["tags"], given["replace"], given["dry_run"], store))
     from gangflow.cli import script
     from gangflow.cli.running import run_in_terminal
     from gangflow.cli.terminal.display import Terminal

@@ -17,7 +17,9 @@ from gangflow.exception import GangflowError
 from gangflow.flow.not_offered import COMMANDS
 from gangflow.runner import debug_log
 from gangflow.runner.lifecycle import Abandoned
-from gangflow.store.location import KINDS
+from gangflow.store.base import is_name
+from gangflow.store.location import KINDS, locate, open_checked
+from gangflow.store.runs import flow_names, run_ids
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ERASE_BELOW = "\r\x1b[J"
@@ -168,6 +170,16 @@ def store_options(command: F) -> F:
     return kind(option("datastore-root", help="The store's folder or bucket.")(command))
 
 
+def runs_like(context: click.Context, argument: click.Parameter, begun: str) -> list[str]:
+    """Complete a run: first its name, and after the slash its id."""
+    store = open_checked(locate(Settings.load(), context.params["datastore"], context.params["datastore_root"]))
+    flow, slash, _ = begun.partition("/")
+    names = flow_names(store)
+    if slash and flow in names:
+        names = [f"{flow}/{run}" for run in run_ids(store, flow)]
+    return [name for name in names if name.startswith(begun) and all(map(is_name, name.split("/")))]
+
+
 def examples(*lines: str) -> str:
     """Return a command's `epilog`."""
     return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
@@ -183,10 +195,10 @@ def local_time(moment: float) -> str:
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Return aligned columns. A user's text in them cannot move the cursor or begin a line."""
-    cells = [[_printable(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -5,16 +5,17 @@ from typing import Any
 
 import click
 
-from gangflow.cli.files import script_run
+from gangflow.cli.files import any_run
 from gangflow.cli.running import TerminalListener
 from gangflow.cli.shared import examples, store_options, table
 from gangflow.cli.terminal.display import Terminal
-from gangflow.core.records import Start
+from gangflow.core.records import Ref, Start
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
 from gangflow.runner.script.update import Update, until_taken
 from gangflow.store import archives, code_versions, lookup
 from gangflow.store.blobs import Blobs
+from gangflow.store.description import package_of
 from gangflow.store.location import locate, open_checked
 from gangflow.store.runs import RunRecords
 
@@ -45,14 +46,20 @@ def update(run: str, include: tuple[str, ...], exclude: tuple[str, ...], force: 
 @click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="From 1; the last by default.")
 @store_options
 def code(run: str, folder: str | None, attempt: int | None, **where: Any) -> None:
-    """List the code that each attempt of a script ran, or write one attempt's files into a new FOLDER."""
-    records = script_run(run, where)
+    """List the code that each attempt of a script ran, or write the files of any run into a new FOLDER."""
+    records = any_run(run, where)
+    about = records.run()
+    if about["kind"] != "script":
+        if attempt or not folder:
+            raise GangflowError(f"Run {records} is a {about['kind']}'s, whose code never changes. Give only a FOLDER.")
+        return _extract(records, package_of(records, about), folder, f"run {records}")
     numbers = sorted(records.attempts_of(records.flow).started)
     if not numbers or (attempt and attempt - 1 not in numbers):
         raise GangflowError(f"Run {records} has no such attempt. It has begun {len(numbers)}.")
     starts = [records.start(records.flow, number).require() for number in ([attempt - 1] if attempt else numbers)]
     if folder:
-        return _extract(records, starts[-1], folder)
+        package = code_versions.package_of(records, starts[-1])
+        return _extract(records, package, folder, f"attempt {starts[-1]['attempt'] + 1}")
     click.echo(table([["ATTEMPT", "UPDATE", "PACKAGE", "CHANGES"], *(_cells(records, start) for start in starts)]))
 
 
@@ -63,14 +70,13 @@ def _cells(records: RunRecords, start: Start) -> list[str]:
     return [str(start["attempt"] + 1), str(number or "-"), package["sha"][:12] if package else "-", changes]
 
 
-def _extract(records: RunRecords, start: Start, folder: str) -> None:
-    package = code_versions.package_of(records, start)
+def _extract(records: RunRecords, package: Ref | None, folder: str, what: str) -> None:
     if not package:
-        raise GangflowError("That attempt read its files in place, and no copy of them was stored.")
+        raise GangflowError(f"No copy of the code of {what} was stored.")
     archive = b"".join(Blobs(records.store).read(package))
     try:
         os.makedirs(folder)
         archives.unpack(archive, folder)
     except OSError as error:
         raise GangflowError(f"Cannot write to {folder}: {error.strerror}. Name a new folder.") from None
-    click.echo(f"Wrote the code of attempt {start['attempt'] + 1} to {folder}.", err=True)
+    click.echo(f"Wrote the code of {what} to {folder}.", err=True)

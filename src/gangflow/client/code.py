@@ -1,4 +1,4 @@
-"""The code package of a run that had a step in a pod."""
+"""The stored code of a run."""
 
 import io
 import os
@@ -15,9 +15,10 @@ from gangflow.store.runs import RunRecords
 
 
 class MetaflowCode:
-    """The files that a run's pods were given."""
+    """The files that a run's pods were given, or the copy of a local run's."""
 
-    def __init__(self, records: RunRecords, ref: Ref) -> None:
+    def __init__(self, records: RunRecords, ref: Ref, is_flow: bool = True) -> None:
+        self._is_flow = is_flow
         self._flow = records.flow
         self._data = b"".join(Blobs(records.store).read(ref))
         self._archive = zipfile.ZipFile(io.BytesIO(self._data))
@@ -27,8 +28,12 @@ class MetaflowCode:
 
     @property
     def script_name(self) -> str:
-        """The file that defines the flow's class."""
+        """The file that defines the flow's class, or a script's own."""
         launched = os.fsdecode(self._archive.comment)
+        if not self._is_flow and launched in self._archive.namelist():
+            return launched
+        if not self._is_flow:
+            raise MetaflowNotFound(f"The command of {self._flow} names no script. See all files with extract().")
         definition = re.compile(rb"(?m)^class +%b\b" % self._flow.encode())
         # The file that was launched comes first, and then those at the top.
         for name in sorted(self._archive.namelist(), key=lambda name: (name != launched, "/" in name)):

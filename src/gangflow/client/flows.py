@@ -14,7 +14,7 @@ from gangflow.store.runs import RunRecords
 
 
 class Flow(Node[Run]):
-    """`Flow("Name")`: the runs of a flow that are in the namespace."""
+    """`Flow("Name")`: the runs of a flow, a script or a manifest that are in the namespace."""
 
     _DEPTH = 1
 
@@ -42,7 +42,7 @@ class Flow(Node[Run]):
             return
         for records, about in runs.newest_first(self._store, self.id, tags):
             run = Run._new_child(self, records.id, _records=records, _about=about)
-            if about["kind"] == "flow" and all(map(run._is_in, tags)):
+            if all(map(run._is_in, tags)):
                 yield run
 
     def _check(self) -> None:
@@ -67,7 +67,7 @@ class Flow(Node[Run]):
             return None
         records = RunRecords(self._store, self.id, name)
         about = records.run_record.read()
-        if not about or about["kind"] != "flow":
+        if not about:
             return None
         return Run._new_child(self, name, _records=records, _about=about)
 

@@ -1,8 +1,8 @@
 """`Run` and `Step`. Each reads the store when it is asked."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gangflow.client import attempts, rows
 from gangflow.client.artifacts import MetaflowData
@@ -10,16 +10,28 @@ from gangflow.client.attempts import Attempt
 from gangflow.client.node import Node
 from gangflow.client.tasks import Task, code_of
 from gangflow.core import records as stored
-from gangflow.core.task_ids import TaskId
-from gangflow.store import tags
+from gangflow.core.task_ids import TaskId, split_task_id
+from gangflow.store import logs, states, tags
 from gangflow.store.base import is_name
 from gangflow.store.runs import RunRecords
 
 if TYPE_CHECKING:
     from gangflow.client.code import MetaflowCode
+    from gangflow.client.files import RunFiles
     from gangflow.store.metrics.reading import TaskMetrics
 
 _PARAMETERS = "_parameters"  # an unlisted step, whose one task holds the run's inputs
+
+
+class LogLine(NamedTuple):
+    """One line of `Run.logs()`."""
+
+    time: datetime  # local
+    task: str  # a gang's id, or a manifest's pod
+    rank: int
+    attempt: int  # from 0
+    stream: str  # stdout or stderr
+    text: str
 
 
 class Step(Node[Task]):
@@ -67,7 +79,8 @@ class Step(Node[Task]):
 
     @property
     def _is_gang(self) -> bool:
-        return rows.is_gang(self._parent._about["graph"], self.id)
+        about = self._parent._about
+        return self.id != _PARAMETERS and (about["kind"] == "script" or rows.is_gang(about["graph"], self.id))
 
     def _places(self) -> list[TaskId]:
         """List the ids of the step's tasks. A gang has one, that of its rank 0."""
@@ -108,7 +121,10 @@ class Step(Node[Task]):
 
 
 class Run(Node[Step]):
-    """`Run("Flow/run")`. Its outcome and its data are those of its end task."""
+    """`Run("Flow/run")`. Its outcome and its data are those of its end task.
+
+    A script's run has one step, which has the run's name and a task for each rank. A manifest's has none.
+    """
 
     _DEPTH = 2
     _records: RunRecords
@@ -119,9 +135,55 @@ class Run(Node[Step]):
         return self._having(tags)
 
     @property
+    def kind(self) -> str:
+        """`flow`, `script` or `manifest`."""
+        return self._about["kind"]
+
+    @property
+    def state(self) -> str:
+        """Its state, as `gangflow ps` names it. The cluster is not asked, so a detached run is never `lost`."""
+        state, _ = states.state_and_reason(self._records, lambda records: False)
+        return state.value
+
+    @property
+    def report(self) -> stored.Report | None:
+        """Why it failed, as `gangflow why --json` gives it."""
+        end = self._records.end()
+        return end["report"] if end else None
+
+    @property
+    def record(self) -> dict[str, str]:
+        """How it was started, as `gangflow show` prints it."""
+        from gangflow.store.description import describe
+
+        return describe(self._records, self._about)
+
+    @property
+    def command(self) -> list[str] | None:
+        """A script's command with its masks, or the file of a flow or a manifest; None for an older run."""
+        return list(self._about["launch"]["command"]) if "launch" in self._about else None
+
+    def logs(self) -> Iterator[LogLine]:
+        """Iterate over what all of its ranks and attempts have printed so far, in the order of time."""
+        from gangflow.store.logs.merge import Positions
+
+        for log, lines in Positions().read(logs.of_run(self._records)):
+            task, rank = (log.task_id, 0) if self.kind == "manifest" else split_task_id(log.task_id)
+            for time, stream, text in lines:
+                yield LogLine(datetime.fromtimestamp(time), task, rank, log.attempt, stream, text)
+
+    @property
+    def files(self) -> "RunFiles":
+        """The files that a script's run has stored so far, by their paths."""
+        from gangflow.client.files import RunFiles
+
+        return RunFiles(self._records)
+
+    @property
     def end_task(self) -> Task | None:
-        name = self._about["graph"]["end"]
-        return Step._new_child(self, name)._child(name)
+        """The task of a flow's last step, or a script's rank 0."""
+        name = self._about["graph"]["end"] if self.kind == "flow" else self._records.flow
+        return Step._new_child(self, name)._child(name) if name in self._step_names else None
 
     @property
     def data(self) -> MetaflowData | None:
@@ -132,22 +194,29 @@ class Run(Node[Step]):
     @property
     def finished(self) -> bool:
         """Whether the end task has finished, so False for a run that has failed."""
+        if self.kind != "flow":
+            return self.successful
         end = self.end_task
         return bool(end and end.finished)
 
     @property
     def successful(self) -> bool:
+        if self.kind != "flow":
+            return self.state == "succeeded"
         end = self.end_task
         return bool(end and end.successful)
 
     @property
     def finished_at(self) -> datetime | None:
+        if self.kind != "flow":
+            ended = self._records.end()
+            return datetime.fromtimestamp(ended["time"]) if ended else None
         end = self.end_task
         return end.finished_at if end else None
 
     @property
     def code(self) -> "MetaflowCode | None":
-        """The code that its pods were given; None if all steps were local."""
+        """The code that its pods were given, or the copy that a local run has stored."""
         return code_of(self._records, self._about)
 
     @property
@@ -197,12 +266,16 @@ class Run(Node[Step]):
         tags.change(self._records, self._about, _several(tags_to_remove), _several(tags_to_add))
 
     def __iter__(self) -> Iterator[Step]:
-        oldest_first = sorted(self._children(self._about["graph"]["steps"]), key=Step._created)
+        oldest_first = sorted(self._children(self._step_names), key=Step._created)
         return reversed(oldest_first)
+
+    @property
+    def _step_names(self) -> Collection[str]:
+        return [self._records.flow] if self.kind == "script" else list(self._about["graph"]["steps"])
 
     def _children(self, names: Iterable[str]) -> Iterator[Step]:
         """Iterate over those of the named steps that have begun."""
-        steps = self._about["graph"]["steps"]
+        steps = self._step_names
         begun = {_PARAMETERS, *(place.step for place in attempts.places(self._records) if place.step in steps)}
         return (Step._new_child(self, name) for name in names if name in begun)
 

@@ -112,6 +112,8 @@ class Task(Node[DataArtifact]):
     @property
     def index(self) -> int | None:
         """Its place in a foreach or a gang, as `self.index` was in the step."""
+        if self._run.kind == "script":
+            return self._place.rank
         if self._parent._is_gang:
             return int(self.metadata_dict["parallel-node-index"])
         return self._place.indices[-1] if self._place.indices else None
@@ -257,5 +259,7 @@ class Task(Node[DataArtifact]):
 def code_of(records: RunRecords, about: stored.Run) -> "MetaflowCode | None":
     """Return the code package of a run, if it has one."""
     from gangflow.client.code import MetaflowCode  # which loads zipfile and tarfile
+    from gangflow.store.description import package_of
 
-    return MetaflowCode(records, about["code"]) if about["code"] else None
+    package = package_of(records, about)
+    return MetaflowCode(records, package, about["kind"] == "flow") if package else None

@@ -25,6 +25,7 @@ class Ref(_Ref, total=False):
     checkpoints: list[str]  # the ids that a pickle names; absent in format 1, and if an inline one names none
     secrets: list[list[int]]  # where a pickle holds any, each as a stream, an offset and a length
     text: str  # a plain value in short, for people; no other value has it, nor one that holds a secret
+    parts: list[list[str]]  # of a flow's input that is a mapping: each value's dotted name, and its text
 
 
 class ChangedElement(TypedDict):
@@ -198,7 +199,7 @@ class Masked(TypedDict):
     path: list[str | int]  # the keys and indexes that lead from the record to a text, such as ["command", 2]
     offset: int  # of MASK in that text, which may have more around it, as in --token=***
     label: str  # what to ask for, such as "--token", "--env SEED" or "the password in argument 3"
-    variable: str | None  # its name, if it is the value of --env
+    variable: str | None  # its name, if it is the whole value of a variable, such as one of --env
 
 
 class Commit(TypedDict):
@@ -219,20 +220,21 @@ class StoredCode(TypedDict):
     root: str  # absolute, on the launcher's machine; a command's absolute paths may begin with it
     folder: str  # the working folder, relative to the root, or "."; it is not in the archive if no file of it is
     file: str | None  # the script or the flow's file, relative to the root; None for a module or another command
-    imported: list[str]  # what editable installs and PYTHONPATH added to `sys.path`, relative to the root
+    imported: list[str]  # what PYTHONPATH, and for pods editable installs, add to `sys.path`; relative to the root
     included: Ref | None  # the index of the files of --include; see `store/included.py`
     is_sent: bool  # pods got just this; otherwise it is a small copy, with no large file and nothing of --include
 
 
 class _LaunchRecord(TypedDict):
-    # A script's is `Script.command`. A flow's or a manifest's holds only its file, as it was typed.
+    # A script's is `Script.command`. A flow's or a manifest's holds only its file, relative to `folder`.
     command: list[str]
     # As JSON, and only those that differ from their defaults.
     # - A script's are the fields of `Script` but `command`, `resume` and `tags`. `env` has MASK for each value, and
     #   `secrets` has names, as always.
     # - A flow's are fields of `FlowOptions` and `RunOptions`: `decospecs` (every --with, strongest first), `config`,
     #   `package_suffixes`, `include`, `exclude`, `branch`, `production`, `environment`, `local`, `namespace`,
-    #   `max_workers`, `max_splits` and `hold`. The values of its parameters and configs are the run's `constants`.
+    #   `max_workers`, `max_splits` and `hold`; and `module`, if it ran with `python -m`. The values of its
+    #   parameters and configs are the run's `constants`, each with its `text`.
     # - A manifest's are `specs` (every --with) and `replace`.
     options: dict[str, Any]
     settings: dict[str, Any]  # those that shaped the run, by their names with no prefix, such as KUBERNETES_IMAGE
@@ -284,9 +286,6 @@ class Run(_Run, total=False):
     asked: dict[str, list[ResourceRequest]]  # by step
     defers_constants: bool  # it is a deployment's, so its first task works out the class constants, and records them
     launch: LaunchRecord  # older runs lack it
-    # A short text of each of `parameter_names`, with credentials masked. A mapping has one for each of its values
-    # instead, as in "config.model.depth". It is for showing: `constants` has the values.
-    parameter_texts: dict[str, str]
 
 
 class Report(TypedDict):

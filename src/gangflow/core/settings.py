@@ -23,6 +23,7 @@ DEFAULTS = {
     "DEFAULT_ENVIRONMENT": "",
     "REFRESH_PACKAGES": "false",
     "DEFAULT_METADATA": "local",
+    "RECORD_ARGUMENTS": "true",
     "DISRUPTIONS": "10",
     "STALL_TIMEOUT": "",
     "PDB": "false",

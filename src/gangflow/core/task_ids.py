@@ -57,6 +57,11 @@ class TaskId(NamedTuple):
         return is_in_line and self.iteration == iteration
 
 
+def script_name(text: str) -> str:
+    """Return the name of a script's run. It is also its task's id, so each sign becomes `_`."""
+    return re.sub(r"\W", "_", text)
+
+
 def rank_task_id(task: str, rank: int) -> str:
     """Return the id of one rank of a gang."""
     return f"{task}{_WORKER}{rank - 1}" if rank else task

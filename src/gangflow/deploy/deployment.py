@@ -178,6 +178,7 @@ def store(target: Target, site: Site, listener: Listener) -> Release:
     run["defers_constants"] = bool(computed_constants(flow_run.flow.flow))
 
     bundle = Bundle.of_flow(flow_run, records, deployment.driver.variables(), listener)
+    run["launch"]["mode"] = "argo" if target.runtime == "argo-workflows" else "deployed"
     bundle = bundle._replace(context=site.context, slack=deployment.options.slack)
     fields = target.record_fields(records, defaults)
     key = bundles.save(records, bundle, deployment.driver.is_private, **fields)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gangflow.core import values
 from gangflow.core.causes import AGENT_DONE, Cause, Kind, describe_memory
 from gangflow.core.debug import ignoring
-from gangflow.kube.objects import Object, dig, has_ended, true_condition
+from gangflow.kube.objects import Object, container_statuses, containers_of, dig, has_ended, true_condition
 
 OLD_PYTHON = 86  # the exit code of our container when the image's Python is too old
 ARCHIVE_NAME = "gangflow.zip"  # which our container runs
@@ -42,6 +42,16 @@ def main_state(pod: Object, state: str) -> Object | None:
     """Return the details of the container `main`, if it is in that state: waiting, running or terminated."""
     statuses = dig(pod, "status", "containerStatuses") or ()
     return next((status["state"].get(state) for status in statuses if status["name"] == "main"), None)
+
+
+def digests(pod: Object) -> dict[str, tuple[str, str]]:
+    """Return, by container, its image as it was asked for and that image's digest, once the node has reported it."""
+    asked = {container["name"]: container.get("image", "") for container in containers_of(pod)}
+    return {
+        status["name"]: (asked[status["name"]], re.split("@|://", status["imageID"])[-1])
+        for status in container_statuses(pod)
+        if status.get("imageID") and status["name"] in asked
+    }
 
 
 def main_has_ended(pod: Object) -> bool:

@@ -13,9 +13,9 @@ raises `GangflowError`. Nothing here ends the process either: see `lifecycle.Aba
 
 import asyncio
 import contextlib
-import enum
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple, Protocol
 
 from gangflow.core import debug
@@ -23,12 +23,14 @@ from gangflow.core.events import Emit, Event, Watch
 from gangflow.core.metrics import Progress
 from gangflow.core.records import Alert, End, Hold, Run
 from gangflow.core.settings import Settings
+from gangflow.core.task_ids import script_name
 from gangflow.exception import StoreError
-from gangflow.runner import holds, launch, lifecycle, waits
-from gangflow.store import fetching, lookup, metrics, runs
+from gangflow.runner import holds, launch, lifecycle
+from gangflow.store import fetching, lookup, metrics, runs, states, tags
 from gangflow.store.base import Store
-from gangflow.store.lease import Lease, StillDriven, newest_lease, seems_alive
+from gangflow.store.lease import Lease, StillDriven
 from gangflow.store.runs import RunRecords
+from gangflow.store.states import State as State
 
 
 class Listener:
@@ -107,24 +109,6 @@ class Origin:
             launch.wind_up(self.records, settings, emit)
 
 
-class State(str, enum.Enum):
-    """A run's state. The last three are those of its end record."""
-
-    RUNNING = "running"
-    WAITING = "waiting"  # no task runs, and one waits for a queue, for capacity or for its pods
-    LOST = "lost"  # it has not ended, and nothing drives it
-    SUCCEEDED = "succeeded"
-    FAILED = "failed"
-    STOPPED = "stopped"
-
-    def __str__(self) -> str:
-        return self.value
-
-    @property
-    def has_ended(self) -> bool:
-        return self not in (State.RUNNING, State.WAITING, State.LOST)
-
-
 class Status(NamedTuple):
     """A run, with its state and the tasks that it is running."""
 
@@ -171,16 +155,7 @@ def state_and_reason(
     records: RunRecords, is_ownerless: Callable[[RunRecords], bool] = has_lost_owner
 ) -> tuple[State, str]:
     """Return a run's state, and what it waits for if that is WAITING."""
-    end = records.end()
-    if end:
-        return State(end["state"]), ""
-    _, holder = newest_lease(records)
-    is_lost = is_ownerless(records) if records.owner.read() else not seems_alive(holder)
-    if not is_lost:
-        reason = waits.reason_under(records, holder)
-        return (State.WAITING, reason) if reason and not records.open_attempts() else (State.RUNNING, "")
-    end = records.end()  # it may have ended just now
-    return (State(end["state"]) if end else State.LOST), ""
+    return states.state_and_reason(records, is_ownerless)
 
 
 def status(records: RunRecords) -> Status | None:
@@ -197,17 +172,38 @@ def status(records: RunRecords) -> Status | None:
     return Status(records, run, state, tasks, reason, holds.of_run(records) if is_driven else {}, alerts, progress)
 
 
-def statuses(store: Store, with_ended: bool, warn: Callable[[str], None]) -> list[Status]:
+class Filter(NamedTuple):
+    """Which runs to list. A run must have all of the tags, and one of each of the rest that are given."""
+
+    names: Sequence[str] = ()  # or a shell's patterns
+    tags: Sequence[str] = ()
+    users: Sequence[str] = ()
+
+    def takes_name(self, name: str) -> bool:
+        return not self.names or any(fnmatchcase(name, it) or name == script_name(it) for it in self.names)
+
+    def takes(self, records: RunRecords) -> bool:
+        if not self.tags and not self.users:
+            return True
+        run = records.run()
+        if not run or (self.users and run["user"] not in self.users):
+            return False
+        return not self.tags or {*run["system_tags"], *tags.read(records, run)}.issuperset(self.tags)
+
+
+def statuses(store: Store, with_ended: bool, warn: Callable[[str], None], only: Filter | None = None) -> list[Status]:
     """Return the status of each run, newest first. One that cannot be read is left out, with a warning."""
+    only = only or Filter()
 
     def read(records: RunRecords) -> Status | None:
         try:
-            return status(records)
+            return status(records) if only.takes(records) else None
         except StoreError as error:
             warn(f"Run {records} cannot be read: {error}")
             return None
 
-    listed = runs.candidates(store) if with_ended else lookup.unended(store, add_hints=True)
+    listed = runs.candidates(store, tags=only.tags) if with_ended else lookup.unended(store, add_hints=True)
+    listed = [records for records in listed if only.takes_name(records.flow)]
     found = [each for each in fetching.each(store, read, listed) if each]
     return [each for each in found if with_ended or not each.state.has_ended]
 

@@ -8,6 +8,7 @@ from gangflow.core.debug import ignoring
 from gangflow.core.records import End
 from gangflow.exception import GangflowError
 from gangflow.gang.backends.kubernetes import sites
+from gangflow.kube import pod_status
 from gangflow.kube.api import EVENTS, PODS, Api
 from gangflow.kube.objects import (
     Object,
@@ -92,6 +93,14 @@ async def record_end(records: RunRecords) -> None:
                 crashes = [crash for crash in map(crash_of, await _pods(api, found)) if crash]
             reason = crashes[-1] if crashes else dig(true_condition(found, "Failed"), "message")
             records.finish(end_of_driver(records, str(reason)))
+
+
+async def note_images(api: Api, records: RunRecords, workflow: str) -> None:
+    """Record the digests of the images that a Workflow's own pods have run."""
+    listed = await api.list(PODS, labelSelector=f"{OWNER_LABELS['Workflow']}={workflow}")
+    images = {image for image in (pod_status.digests(pod).get("main") for pod in listed["items"]) if image}
+    for image in images:
+        records.note_image(*image)
 
 
 def end_of_workflow(records: RunRecords, workflow: Object | None) -> End:

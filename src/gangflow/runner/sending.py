@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from gangflow.core.gang import Layout
-from gangflow.core.records import Ref
+from gangflow.core.records import Ref, StoredCode
 from gangflow.core.values import size_text
 from gangflow.runner.api import Listener
 from gangflow.runner.code import git, upload
 from gangflow.runner.code.code_package import MAX_BYTES, Choice, Package, Request, choose
 from gangflow.runner.code.editables import Editables
 from gangflow.runner.code.listing import File
+from gangflow.runner.record import stored_code
 from gangflow.store.runs import RunRecords
 
 if TYPE_CHECKING:
@@ -38,6 +39,10 @@ class Sending:
             stored = upload.store(records, package, self._editables, advance)
         listener.emit({"kind": "notice", "text": f"Sent {_summary(package)}"})
         return stored
+
+    def described(self, code: Ref, layout: Layout) -> StoredCode:
+        """Return what a run's record says of the files that `store` has stored."""
+        return stored_code(self.package, code, self.imported, layout["included"], is_sent=True)
 
     def listing(self) -> str:
         """Return what `--dry-run` says of the files."""

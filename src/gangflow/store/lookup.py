@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from gangflow.core.debug import ignoring
 from gangflow.core.records import Run
+from gangflow.core.task_ids import script_name
 from gangflow.exception import GangflowError, StoreError
 from gangflow.store import fetching, runs
 from gangflow.store.base import Store
@@ -44,7 +45,10 @@ def any_run(store: Store, spec: str, user: str, say: Callable[[str], None]) -> R
 
 def _newest(store: Store, name: str, user: str) -> tuple[RunRecords, Run] | None:
     """Return the user's newest run of that name, or else anyone's, or else None."""
-    if name not in runs.flow_names(store):
+    names = runs.flow_names(store)
+    if name not in names and "/" not in name:
+        name = script_name(name)  # as it was given to --name
+    if name not in names:
         return None
     anyones = None
     for records, run in runs.newest_first(store, name):  # not by the tag `user:`, which a deployed run lacks

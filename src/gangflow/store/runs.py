@@ -15,6 +15,7 @@ There is no database, and no lock. These rules take their place:
 The one exception is `logs scrub`, which erases the text of failures and changes nothing that was decided from them.
 """
 
+import hashlib
 import re
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -120,6 +121,16 @@ class RunRecords:
     @property
     def sites(self) -> RecordFolder[shapes.Site]:
         return self._folder("sites")
+
+    @property
+    def images(self) -> RecordFolder[shapes.Image]:
+        """One for each digest of each image that the run's pods have run."""
+        return self._folder("images")
+
+    def note_image(self, image: str, digest: str) -> None:
+        with ignoring(StoreError):  # the run does not depend on it
+            name = hashlib.sha256(f"{image} {digest}".encode()).hexdigest()[:16]
+            self.images[name].create({"image": image, "digest": digest})
 
     @property
     def allocations(self) -> RecordFolder[shapes.AllocationUse]:

@@ -10,3 +10,4 @@ def test_a_secret_in_an_artifact_stays_hidden_in_a_later_pod(project, argo):
     argo.create()
     logs = project.tool("logs", argo.play(argo.trigger(), Processes))
     assert "it is ***" in logs.stdout and "hunter2" not in argo.log
+    assert "by Argo" in project.tool("show", "F").stdout

@@ -13,7 +13,7 @@ from gangflow.exception import GangflowError
 from gangflow.kube.objects import Object
 from gangflow.runner import launch
 from gangflow.runner.owner import connected
-from gangflow.runner.owner_pods import end_of_workflow
+from gangflow.runner.owner_pods import end_of_workflow, note_images
 
 
 def main(start: PodStart, workflow: str, namespace: str, status: str, *given: str) -> int:
@@ -23,6 +23,8 @@ def main(start: PodStart, workflow: str, namespace: str, status: str, *given: st
         with ignoring(GangflowError):  # a value that does not fit has failed the start step already
             records.open(*given)
         run = records.open()
+        with ignoring(GangflowError):  # the run must end all the same
+            asyncio.run(_note_images(pod))
         end = records.finish(_end(pod, status))
         try:
             asyncio.run(launch.clear(records, pod.bundle.settings, pod.emit))
@@ -33,6 +35,12 @@ def main(start: PodStart, workflow: str, namespace: str, status: str, *given: st
                 pod.bundle.slack.tell(str(records), end, pod.emit)
                 records.notified.claim({"time": time.time()})
     return 0
+
+
+async def _note_images(pod: ArgoPod) -> None:
+    owner = pod.owner
+    async with connected(owner.context, owner.namespace) as api:
+        await note_images(api, pod.records, owner.name)
 
 
 async def _start_followers(pod: ArgoPod, run: Run) -> None:

@@ -12,6 +12,7 @@ from gangflow.core.records import Ref
 from gangflow.deploy.bundle import DeploymentRecords
 from gangflow.exception import GangflowError
 from gangflow.runner.inputs import check_value
+from gangflow.runner.record import with_texts
 from gangflow.store.blobs import Blobs
 
 _STORED = "gangflow-stored:"
@@ -27,7 +28,7 @@ class Parameter(NamedTuple):
     default: str | None  # as text; None if it is required
     help: str
 
-    def value(self, text: str, deployment: DeploymentRecords) -> Ref:
+    def value(self, text: str, deployment: DeploymentRecords, is_shown: bool = True) -> Ref:
         """Store the value that the text stands for, and return its reference. Raises if it is of another kind."""
         if re.fullmatch(f"{_STORED}[0-9a-f]+", text):
             ref = deployment.values[text.removeprefix(_STORED)].read()
@@ -35,7 +36,8 @@ class Parameter(NamedTuple):
                 return ref
         value = self._parse(text)
         check_value(f"The parameter '{self.name}'", value)
-        return Blobs(deployment.store).dump(value, self.name)
+        ref = Blobs(deployment.store).dump(value)
+        return with_texts(ref, self.name, value) if is_shown else ref
 
     def _parse(self, text: str) -> Any:
         """Return the value of the JSON. In Argo's UI a person may also type a text parameter's value bare."""

@@ -48,6 +48,7 @@ class _Watch:
         self._workflow = workflow
         self._call = call
         self._is_in_exit_handler = call == HOOKS
+        self._has_run: set[str] = set()  # the steps whose images are recorded
         self._timers = {name: ObstacleTimer(it.pod.start_timeout) for name, it in self._plan.steps.items() if it.pod}
 
     async def run(self, namespace: str) -> int:
@@ -79,7 +80,11 @@ class _Watch:
         if self._is_call_over(workflow):
             return True
         pending = await owner_pods.pending(api, workflow)
-        if self._must_shut_down(pending, workflow_nodes.running_steps(workflow)):
+        running = workflow_nodes.running_steps(workflow)
+        if not self._has_run.issuperset(running):
+            await owner_pods.note_images(api, self._pod.records, self._workflow)
+            self._has_run.update(running)
+        if self._must_shut_down(pending, running):
             shutdown = "Terminate" if self._is_in_exit_handler else "Stop"  # Stop spares the exit handler
             await api.patch(WORKFLOWS, self._workflow, {"spec": {"shutdown": shutdown}})
             return True

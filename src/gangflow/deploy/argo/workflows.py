@@ -62,10 +62,11 @@ class WorkflowRun(RunRecords):
             return run
         deployment = DeploymentRecords.of(self.store, self._key)
         template = self.deployed["run"]
+        is_shown = not template.get("launch", {}).get("omits_arguments")
         given = {}
         for (attribute, parameter), text in zip(self.parameters.items(), values, strict=False):
             if text != parameter.default:
-                given[attribute] = parameter.value(text, deployment)
+                given[attribute] = parameter.value(text, deployment, is_shown)
         self.metadata.claim(
             {
                 "argo-workflow-template": self.deployed["name"],

@@ -18,6 +18,7 @@ from gangflow.core.aio import Background, Changes, first_of
 from gangflow.core.causes import ADVICE, Cause, Kind
 from gangflow.core.events import Emit
 from gangflow.core.records import Report
+from gangflow.kube import pod_status
 from gangflow.kube.decision import Decision
 from gangflow.kube.objects import Object, is_terminating, name_of
 from gangflow.manifests.kind import Network
@@ -66,6 +67,7 @@ class ManifestRunner(ABC):
         self.background = Background()
         self.changes = Changes()
         self._has_changed = False
+        self._images: set[tuple[str, str]] = set()  # that are recorded, each with its digest
         self._storing = asyncio.create_task(self.log_writer.keep())
 
     @abstractmethod
@@ -117,6 +119,10 @@ class ManifestRunner(ABC):
 
     def see(self, item: Object, deleted: bool = False) -> None:
         self.tracker.see(item, deleted)
+        if item["kind"] == "Pod":
+            for image in set(pod_status.digests(item).values()) - self._images:
+                self._images.add(image)
+                self.background.start(asyncio.to_thread(self.records.note_image, *image))
         self.wake()
 
     def wake(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gangflow.core import pod, values
@@ -15,8 +16,11 @@ from gangflow.flow.options import parse_spec
 from gangflow.kube.objects import dig, name_of
 from gangflow.manifests.run.choice import Manifest
 from gangflow.runner.api import Listener
+from gangflow.runner.code.code_package import Request
 from gangflow.runner.lifecycle import Failed, new_run, supervise
+from gangflow.runner.record import Recorder, store_small_copy
 from gangflow.runner.waits import Waits
+from gangflow.store import tags
 from gangflow.store.lease import Lease
 from gangflow.store.location import open_checked
 from gangflow.store.runs import RunRecords
@@ -36,11 +40,24 @@ class ManifestRun:
         self._manifest = manifest
         self._options = options
         self._replace = replace
+        self._settings = settings
         self._store = store
         self.run = new_run(name_of(manifest.written), "manifest", settings)
 
+    def record_start(self, path: str, specs: Sequence[str], user_tags: Sequence[str]) -> None:
+        """Put the manifest, its file, each `--with` and the tags in the run's record."""
+        recorder = Recorder(self._settings, Path(path), has_pods=bool(self._options))
+        recorder.add_manifest(self._manifest.written)
+        self.run["launch"] = recorder.of_file(path, {"specs": specs, "replace": self._replace}, {"replace": False})
+        self.run["tags"] = tags.checked(user_tags)
+
     def prepare(self, listener: Listener, resources: contextlib.ExitStack) -> None:
         self.records = RunRecords(open_checked(self._store), self.run["flow"], self.run["id"])
+        started = self.run.get("launch")
+        if started and not self._options:
+            # Its commands run on this machine's files. The manifest's own is left out, since it has no masks.
+            request = Request(None, exclude=[started["command"][0]], is_local=True)
+            started["code"] = store_small_copy(self.records.store, request, "")
 
     async def launch(self, listener: Listener) -> End:
         records = self.records
@@ -57,7 +74,7 @@ class ManifestRun:
             return self._options is not None
 
         lease = Lease.take(records)
-        records.run_record.claim(self.run)
+        records.register(self.run)
         listener.emit({"kind": "notice", "text": f"Run {records} starts."})
         return await supervise(records, lease, waits, work(), lambda end: runner.close(), leaves_pods=leaves_pods)
 

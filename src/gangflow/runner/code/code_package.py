@@ -78,13 +78,13 @@ class Package(NamedTuple):
                 return self.name(spelling)
         return None
 
-    def archive(self) -> bytes:
+    def archive(self, with_git: bool = True) -> bytes:
         """Pack the code, with a stand-in `.git` at the top of each repository."""
         members: dict[str, archives.Member] = {}
         folders = {*self.choice.folders, Path.cwd()}
         if self.file:
             folders.add(Path(self.file).resolve().parent)
-        for top in set(_repositories(folders)):
+        for top in set(_repositories(folders if with_git else ())):
             if is_under(str(top), [self.root]):
                 members |= {self.name(os.path.join(top, name)): text for name, text in git.marker(top).items()}
         for path, file in self.code.items():
@@ -128,6 +128,15 @@ def choose(request: Request) -> Package:
     too_large = None if choice == choices[0] else choices[0]
     debug.log("code package: %d files, %d included and %d kept back", len(code), len(included), len(credentials))
     return Package(root, choice, too_large, file, code, named, included, credentials, list(excluded.unused))
+
+
+def only_the_file(request: Request) -> Package:
+    """Return the script alone, as the local copy where git cannot list its folder."""
+    here = str(Path.cwd())
+    file = absolute(request.file) if request.file else None
+    code = {file: File(file, os.path.getsize(file))} if file else {}
+    code = {path: found for path, found in code.items() if found.size <= _MAX_LOCAL_BYTES}
+    return Package(os.path.commonpath([here, file or here]), Choice(()), None, file, code, [], {}, [], [])
 
 
 def _choices(file: str | None, request: Request) -> Iterator[Choice]:

@@ -3,18 +3,56 @@
 git decides because it alone knows what is tracked, and all the places where a file can be ignored.
 """
 
+import contextlib
+import contextvars
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gangflow.core import debug
+from gangflow.core.records import Commit
 from gangflow.exception import GangflowError
 
 # A git hook that starts a run has these set, and they would apply to every folder that we ask about.
 _OF_ONE_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+_PATIENCE_SECONDS = 3.0
+_timeout: contextvars.ContextVar[float | None] = contextvars.ContextVar("timeout", default=None)
+
+
+@contextlib.contextmanager
+def impatient() -> Iterator[None]:
+    """Raise GangflowError where git takes long, as in a huge folder. This is for work that a run can do without."""
+    token = _timeout.set(_PATIENCE_SECONDS)
+    try:
+        yield
+    finally:
+        _timeout.reset(token)
+
+
+def commit_of(folders: Sequence[Path]) -> Commit | None:
+    """Return the state of the repository that holds the first of the folders that is in one. It never raises."""
+    with impatient(), debug.ignoring(GangflowError, OSError):
+        top = next(filter(None, map(repository_of, folders)), None)
+        return _commit(top) if top else None
+    return None
+
+
+def _commit(repository: Path) -> Commit:
+    try:
+        arguments = ("--no-optional-locks", "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "-unormal")
+        lines = _output(_git(repository, *arguments), repository).decode(errors="replace").splitlines()
+    except GangflowError:
+        head = _output(_git(repository, "rev-parse", "HEAD"), repository)
+        return {"sha": head.decode().strip(), "branch": None, "is_dirty": None}
+    about = dict(line.split(" ", 2)[1:] for line in lines if line.startswith("# "))
+    return {
+        "sha": None if about["branch.oid"] == "(initial)" else about["branch.oid"],
+        "branch": None if about["branch.head"] == "(detached)" else about["branch.head"],
+        "is_dirty": any(not line.startswith("# ") for line in lines),
+    }
 
 
 def repository_of(folder: Path) -> Path | None:
@@ -103,13 +141,17 @@ def _git(folder: Path, *arguments: str) -> "subprocess.CompletedProcess[bytes]":
         raise missing(folder)
     debug.log("git %s, in %s", " ".join(arguments), folder)
     variables = {name: value for name, value in os.environ.items() if name not in _OF_ONE_REPOSITORY}
-    return subprocess.run(
-        ["git", "-C", folder, "-c", "core.fsmonitor=", *arguments],
-        env={**variables, "LC_ALL": "C"},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        check=False,
-    )
+    try:
+        return subprocess.run(
+            ["git", "-C", folder, "-c", "core.fsmonitor=", *arguments],
+            env={**variables, "LC_ALL": "C"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
+            timeout=_timeout.get(),
+        )
+    except subprocess.TimeoutExpired as error:
+        raise GangflowError(f"git has not answered within {error.timeout:g} s in {folder}.") from None
 
 
 def _output(done: "subprocess.CompletedProcess[bytes]", folder: Path) -> bytes:

@@ -26,6 +26,7 @@ from gangflow.runner.code.listing import absolute, included_paths, is_environmen
 from gangflow.runner.envs import from_requirements, local_layout, lock_ahead, with_projects
 from gangflow.runner.gangs import store_as_seen_from
 from gangflow.runner.script.folders import ScriptFolders
+from gangflow.runner.script.names import name_of
 from gangflow.store.runs import RunRecords
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class ScriptPlan:
         self._settings = settings
         self.notices: list[str] = []
         self._command, self._is_python, self.file = _command(script)
-        self.name = _name(self._command)
+        self.name = name_of(self._command, script.name)
         timeouts = {}
         if script.timeout is not None:
             timeouts["seconds"] = _parsed("--timeout", values.positive_duration, script.timeout)
@@ -316,16 +317,6 @@ def _listed(given: str | Sequence[str]) -> list[str]:
 
 def _path(script: Script) -> str | None:
     return script.env.get("PATH") if isinstance(script.env, Mapping) else None
-
-
-def _name(command: list[str]) -> str:
-    """Return the run's name, which is the script's, even behind `torchrun` or `python`."""
-    scripts = [word for word in command if word.lower().endswith(".py")]
-    word = (scripts or command)[0]
-    if not os.path.isfile(word):  # the name is stored, and the rest of a shell's line may hold a credential
-        word = word.split()[-1 if scripts else 0]
-    name = command[1] if command[0] == "-m" else Path(word).stem
-    return re.sub(r"\W", "_", name)[:60] or "command"
 
 
 def _secret(name: str, env: Mapping[str, str]) -> str:

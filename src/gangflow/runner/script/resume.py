@@ -54,8 +54,9 @@ def _origin(store: Store, spec: str, new: Run) -> Origin:
     records = lookup.own_run(store, spec, new["user"])
     old = records.run()
     if old["kind"] != "script" or old["flow"] != new["flow"]:
+        named = f", with --name {old['flow']}" if old["kind"] == "script" else ""
         raise GangflowError(
-            f"--resume {records} is not a run of {new['flow']}. Give the command that it had, or use --from."
+            f"--resume {records} is not a run of {new['flow']}. Give the command that it had{named}, or use --from."
         )
     return Origin(records)
 

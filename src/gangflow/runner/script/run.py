@@ -22,10 +22,11 @@ from gangflow.runner.api import Listener
 from gangflow.runner.code.left_out import explaining
 from gangflow.runner.launch import Launch
 from gangflow.runner.lifecycle import Failed, new_run
+from gangflow.runner.record import Recorder
 from gangflow.runner.script import resume, source
 from gangflow.runner.script.folders import ScriptFolders
 from gangflow.runner.script.plan import ScriptPlan
-from gangflow.store import code_versions
+from gangflow.store import code_versions, tags
 from gangflow.store.lease import Lease
 from gangflow.store.location import open_checked
 from gangflow.store.runs import RunRecords
@@ -48,6 +49,7 @@ class ScriptRun:
         self._lease: Lease | None = None  # that of a run which is taken over
         self.plan = ScriptPlan(script, settings)
         self.run = new_run(self.plan.name, "script", settings)
+        self.run["tags"] = tags.checked([script.tags] if isinstance(script.tags, str) else script.tags)
         self.run["local"] = not registry.for_roles(self.plan.roles).is_code_shipped
         self.run["asked"] = {self.plan.name: self.plan.resource_requests()}
         self.gang = self.plan.gang(self.run, address)  # `store` replaces it with the one that can run
@@ -66,6 +68,9 @@ class ScriptRun:
         """Settle `--resume`, and store the first state of the folders, the code and the locks of packages."""
         plan = self.plan
         sending = None if self.run["local"] else self.sending()
+        started = Recorder(self.settings, plan.file, not self.run["local"], self.script).of_script(self.script)
+        started["mode"] = "detached" if self._is_unattended else "attached"
+        self.run["launch"] = started
         debug.log("The store is %s", self.address["url"])
         store = open_checked(self.address)
         may_adopt = not self._is_unattended
@@ -77,10 +82,12 @@ class ScriptRun:
         layout = None
         if sending:
             pods = [role.pod for role in plan.roles if role.pod]
-            self.run["code"], layout = sending.store(self.records, pods, listener)
+            code, layout = sending.store(self.records, pods, listener)
+            self.run["code"] = code
+            started["code"] = sending.described(code, layout)
         plan.lock_packages(self.records, listener.emit)
         self.gang = plan.gang(self.run, self.address, layout)
-        source.record(self.records, self.run, self.script, plan, sending, layout)
+        source.record(self.records, self.run, started, self.script, plan, sending)
         if self._lease:  # these files are newer than any update of the run
             self.gang.assignment["program"]["version"] = self.records.code_versions.last_number()
 

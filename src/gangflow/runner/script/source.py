@@ -5,15 +5,13 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gangflow.core.debug import ignoring
-from gangflow.core.gang import Layout, Packages
-from gangflow.core.records import CodeVersion, Run, Source
+from gangflow.core.gang import Packages
+from gangflow.core.records import CodeVersion, LaunchRecord, Run, Source
 from gangflow.core.script import Script
-from gangflow.exception import GangflowError
-from gangflow.runner.code.code_package import Request, choose
+from gangflow.runner.code.code_package import Request
+from gangflow.runner.record import store_small_copy
 from gangflow.runner.script import resume
 from gangflow.runner.script.plan import ScriptPlan
-from gangflow.store.blobs import Blobs
 from gangflow.store.runs import RunRecords
 
 if TYPE_CHECKING:
@@ -21,9 +19,9 @@ if TYPE_CHECKING:
 
 
 def record(
-    records: RunRecords, run: Run, script: Script, plan: ScriptPlan, sending: "Sending | None", layout: Layout | None
+    records: RunRecords, run: Run, started: LaunchRecord, script: Script, plan: ScriptPlan, sending: "Sending | None"
 ) -> None:
-    """Record version 0 of the code. A local run packs its files for this alone."""
+    """Record version 0 of the code. A local run stores a copy of its files here, and notes it in `started`."""
     source: Source = {
         "host": socket.gethostname(),
         "folder": os.getcwd(),
@@ -37,16 +35,15 @@ def record(
         "requirements": script.requirements and os.fspath(script.requirements),
         "packages": digest_of(plan.packages, records),
     }
-    code = run["code"]
     if not sending:
-        with ignoring(GangflowError, OSError):  # it runs without
-            code = Blobs(records.store).write([choose(request_of(source)).archive()])
+        started["code"] = store_small_copy(records.store, request_of(source), os.environ.get("PYTHONPATH", ""))
+    code = started["code"]
     version: CodeVersion = {
         "number": 0,
         "user": run["user"],
         "source": source,
-        "code": code,
-        "included": layout["included"] if layout else None,
+        "code": code["package"] if code else None,
+        "included": code["included"] if code else None,
         "changes": "",
     }
     records.code_versions[0].create(version)

@@ -83,6 +83,7 @@ class KubernetesBackend:
             by_place.setdefault(_place(gang), []).append(gang)
         for place, gangs in by_place.items():
             self._sessions[place] = self._new_session(*place)
+            self._sessions[place].note_image = self._records.note_image
             await self._check(self._sessions[place], gangs)
         await self._ids.recall()
         if self._shares_pods:

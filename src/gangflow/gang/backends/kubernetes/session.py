@@ -16,7 +16,7 @@ from gangflow.gang.backends.kubernetes import access, fast_start, source
 from gangflow.gang.backends.kubernetes.render import RUN_LABEL
 from gangflow.gang.backends.kubernetes.render_pod import GANG_LABEL
 from gangflow.kube import api as kube
-from gangflow.kube import rbac
+from gangflow.kube import pod_status, rbac
 from gangflow.kube.actions import for_each
 from gangflow.kube.api import Api, ApiError, Resource
 from gangflow.kube.informer import Feed, Informer, Reflector
@@ -24,6 +24,7 @@ from gangflow.kube.objects import Object, has_ended, is_terminating, labels_of, 
 from gangflow.kube.workloads import Workloads
 
 RESOURCES = {"Job": kube.JOBS, "JobSet": kube.JOBSETS, "Service": kube.SERVICES, "Secret": kube.SECRETS}
+_DIGEST_SECONDS = 2.0
 _NODE_LABELS = {  # each with the key of the task's metadata that it fills
     "node.kubernetes.io/instance-type": "kubernetes-node-instance-type",
     "topology.kubernetes.io/zone": "kubernetes-node-zone",
@@ -51,7 +52,10 @@ class NamespaceSession:
         self.has_jobsets = False
         self.is_open = False
         self.watchers: dict[str, Watcher] = {}  # by the gang's name
+        self.note_image: Callable[[str, str], None] | None = None  # called in a thread, with an image and its digest
         self._runs = {run}
+        self._used: set[str] = set()  # the gangs that have had a task of this run
+        self._images: dict[tuple[str, str], asyncio.Future[None]] = {}  # each with its call of `note_image`
         self._only_gang = only_gang
         self._informers: list[tuple[Watched, Reflector[Object]]] = []
         self._nodes: dict[str, asyncio.Task[dict[str, str]]] = {}
@@ -97,9 +101,11 @@ class NamespaceSession:
 
     def replay(self, gang: str, watcher: Watcher) -> None:
         """Tell a watcher what is known of the gang already."""
+        self._used.add(gang)
         for what, informer in self._informers:
             for item in list(informer.objects.values()):
                 if _concerns(item, gang):
+                    self._note_images(what, item)
                     watcher(what, item, False)
 
     def about_node(self, name: str) -> "asyncio.Task[dict[str, str]]":
@@ -144,12 +150,15 @@ class NamespaceSession:
                 if not is_spared(item):
                     await self._delete_gang(resource, item)
         await self._changes.until(is_clear, patience)
+        # A very short task ends before its pod's status has told that it began.
+        await self._changes.until(lambda: not any(map(self._awaits_digest, pods.objects.values())), _DIGEST_SECONDS)
 
     async def failure(self) -> None:
         await self._background.failure()
 
     async def close(self) -> None:
         await self._background.close()
+        await asyncio.gather(*self._images.values())
         await self.api.client.aclose()
 
     async def _delete_gang(self, resource: Resource, root: Object, **options: object) -> None:
@@ -165,6 +174,19 @@ class NamespaceSession:
         await for_each(starting, lambda pod: self.api.delete(kube.PODS, name_of(pod), gracePeriodSeconds=1))
         await self.api.delete(resource, name_of(root), **options)
 
+    def _note_images(self, what: Watched, item: Object) -> None:
+        if what is Watched.POD and self.note_image and labels_of(item).get(GANG_LABEL) in self._used:
+            for image in set(pod_status.digests(item).values()) - self._images.keys():
+                self._images[image] = asyncio.get_running_loop().run_in_executor(None, self.note_image, *image)
+
+    def _awaits_digest(self, pod: Object) -> bool:
+        """Whether the pod may have run an image whose digest is not known yet."""
+        is_used = labels_of(pod).get(GANG_LABEL) in self._used
+        if not is_used or not pod["spec"].get("nodeName") or pod["status"].get("phase") != "Pending":
+            return False
+        known = {image for image, _ in self._images}
+        return any(container["image"] not in known for container in pod["spec"]["containers"])
+
     def _selector(self) -> str:
         of_runs = f"{RUN_LABEL} in ({','.join(sorted(self._runs))})"
         return f"{of_runs},{GANG_LABEL}={self._only_gang}" if self._only_gang else of_runs
@@ -177,6 +199,7 @@ class NamespaceSession:
 
     def _watch(self, what: Watched, resource: Resource, **selectors: str) -> None:
         def on_change(item: Object, deleted: bool) -> None:
+            self._note_images(what, item)
             name = _name_with_gang(item)
             for gang, watcher in list(self.watchers.items()):
                 if gang in name:
