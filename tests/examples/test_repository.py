@@ -103,7 +103,8 @@ def test_a_repository_loses_no_work_to_a_killed_rank_and_a_vanished_pod(project,
     own_cluster.use_s3()
     with contextlib.closing(HoldingProxy(project.env["METAFLOW_S3_ENDPOINT_URL"], GATEWAY)) as proxy:
         project.env["METAFLOW_S3_ENDPOINT_URL"] = proxy.url
-        run = project.command(python, "-m", "gangflow", "run", *OPTIONS, "train.py")
+        # With an option of Python's, each attempt starts afresh, and so can be stopped before it trains.
+        run = project.command(python, "-m", "gangflow", "run", *OPTIONS, "python", "-u", "train.py")
 
         # Rank 1 is killed with the first bytes of a shard written.
         rank = rank_one(own_cluster, run, attempt=0)

@@ -71,9 +71,8 @@ def _offer_collectives(folder: str) -> None:
     sys.modules.pop("_gangflow_probe").install(os.path.dirname(folder))
 
 
-def _give_way(folder: str) -> None:
-    """Import the sitecustomize that this one hides, if there is one."""
-    sys.path.remove(folder)
+def _give_way() -> None:
+    """Import the sitecustomize that this one hides, if there is one. This one's folder must be off the path."""
     this = sys.modules.pop(__name__)
     try:
         __import__(__name__)
@@ -88,7 +87,8 @@ def _hold(folder: str, notes: str, source: str, hold: str, environment: "dict[st
         sys.path[place] = source
         __import__("gangflow")
         del sys.path[place]
-        __import__("gangflow.gang.forkserver.standby", fromlist=["*"]).hold_script(hold, notes, source, environment)
+        standby = __import__("gangflow.gang.forkserver.standby", fromlist=["*"])
+        standby.hold_script(hold, notes, source, environment, _give_way)
         sys.path.insert(place, folder)
         for name in [name for name in sys.modules if name.partition(".")[0] == "gangflow"]:
             del sys.modules[name]
@@ -96,8 +96,11 @@ def _hold(folder: str, notes: str, source: str, hold: str, environment: "dict[st
         os._exit(1)
 
 
-def _serve_restarts(folder: str) -> None:
-    """Be a standby if this Python is one, and then take notes for the next. The variable is empty for notes alone."""
+def _serve_restarts(folder: str) -> bool:
+    """Be a standby if this Python is one, and then take notes for the next. Return whether it was one.
+
+    The variable is empty for notes alone.
+    """
     environment = dict(os.environ)
     source, _, hold = os.environ.pop("GANGFLOW_STANDBY").rpartition("\n")
     notes = os.path.join(os.path.dirname(folder), "standby")
@@ -105,15 +108,17 @@ def _serve_restarts(folder: str) -> None:
         _hold(folder, notes, source, hold, environment)
     __import__("_gangflow_late_notes")
     sys.modules.pop("_gangflow_late_notes").watch(notes)
+    return bool(hold)
 
 
 if __name__ == "sitecustomize":
     _debugger = _offer_debugger(os.path.dirname(__file__))  # first, as a standby's libraries may load pdb
-    if "GANGFLOW_STANDBY" in os.environ:
-        _serve_restarts(os.path.dirname(__file__))
+    _was_standby = "GANGFLOW_STANDBY" in os.environ and _serve_restarts(os.path.dirname(__file__))
     _hold_sentinels(os.path.dirname(__file__))
     _offer_collectives(os.path.dirname(__file__))
-    _give_way(os.path.dirname(__file__))
+    sys.path.remove(os.path.dirname(__file__))
+    if not _was_standby:
+        _give_way()
     if os.path.exists(os.path.join(os.path.dirname(__file__), "post-mortem")):
         _debugger.catch_exceptions()
     if "from multiprocessing" not in " ".join(getattr(sys, "orig_argv", ())):  # its helpers only wait for work

@@ -6,6 +6,7 @@ right values. It ends by SIGKILL, once its standby exists.
 
 import asyncio
 import re
+import shutil
 import signal
 import socket
 import sys
@@ -14,8 +15,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from gangflow.gang.agent import editables
 from gangflow.gang.agent.standby import Standby, Started
 from gangflow.gang.agent.usage import MemoryGauge
+from gangflow.gang.envs import overlay_site
 from gangflow.task.script import can_be_held
 from support.project import eventually
 from support.standby import AT_ONCE, HELPER
@@ -147,6 +150,27 @@ def test_a_sitecustomize_runs_once_in_each_attempt_and_in_no_standby(project):
     """
     project.write("train.py", source)
     assert restart(project, "--env", f"PYTHONPATH={project.folder}/site", "train.py").text.count("customized") == 2
+
+
+def test_a_script_with_editable_installs_and_added_pth_files_has_a_standby(project, tmp_path):
+    project.write("src/edited.py", "")
+    project.write("added/more/listed.py", "")
+    added = project.write("added/more.pth", "more\n").parent
+    shutil.copy(overlay_site.__file__, added / "sitecustomize.py")
+    imports = {"distributions": {}, "folders": ["src"], "modules": {}}
+    editables.install(imports, str(project.folder), tmp_path / "site", sys.executable, str(added))
+    source = """
+        import os, sys
+        import numpy
+        import edited, helper, listed
+        first = helper.attempt() == 0
+        helper.show([helper.held_python() if first else str(os.getpid()), sys.path])
+        if first:
+            helper.die()
+    """
+    project.write("train.py", source)
+    fresh, restarted = restart(project, "--env", f"PYTHONPATH={tmp_path}/site:{added}", "train.py").results
+    assert restarted == fresh
 
 
 def test_a_standby_ends_with_a_run_that_succeeds_and_is_not_taken_for_a_process_left_behind(project):

@@ -1,3 +1,4 @@
+# gangflow's own sitecustomize, which only extends the import path.
 """Copied onto a task's PYTHONPATH as `sitecustomize`, with a call of `customize` at its end.
 
 It does what the .pth files of the user's editable installs do on the launcher's machine. It runs in whatever Python

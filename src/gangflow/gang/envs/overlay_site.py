@@ -1,3 +1,4 @@
+# gangflow's own sitecustomize, which only extends the import path.
 """Copied beside packages that are put on PYTHONPATH, as `sitecustomize`, since Python reads no .pth files there.
 
 It runs in whatever Python the task starts, and imports nothing of ours.

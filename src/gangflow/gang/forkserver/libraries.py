@@ -41,6 +41,7 @@ _RANK_VARIABLES = {
 _RANK_PREFIXES = ("MF_", "MASTER_", "PET_", "TORCHELASTIC_", "ROLE_", "GROUP_", "DMLC_", "COORDINATOR_", "KUBEFLOW_")
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg")
 _FORK_SAFE_THREADS = {b"jemalloc_bg_thd"}
+_OUR_SITECUSTOMIZE = b"# gangflow's own sitecustomize"  # how those for editable installs and added packages begin
 _PF_EXITING = 4  # a thread that has been joined is listed for a moment longer
 
 
@@ -72,7 +73,7 @@ class Libraries:
         self._generators: list[Any] = []
         self._packages = _stamps([*site.getsitepackages(), site.getusersitepackages()])
         self._files: dict[str, int] = {}
-        self._is_customized = _is_customized()
+        self._is_customized = is_customized()
 
     def load(self, path: str, settings: Mapping[str, str], usable: int | None) -> None:
         """Make the leading imports of the flow at `path`. `settings` are the task's variables of ours."""
@@ -166,10 +167,25 @@ class Libraries:
         return variables if is_shareable else None
 
 
-def _is_customized() -> bool:
+def is_customized() -> bool:
     """Whether Python runs a module of the user's as it starts. A distribution's own lies in the standard library."""
-    specs = [PathFinder.find_spec(name) for name in ("sitecustomize", "usercustomize")]
-    return any(spec and spec.origin and os.path.dirname(spec.origin) != os.path.dirname(os.__file__) for spec in specs)
+    files = [_first_not_ours(name) for name in ("sitecustomize", "usercustomize")]
+    return any(file and os.path.dirname(file) != os.path.dirname(os.__file__) for file in files)
+
+
+def _first_not_ours(module: str) -> str | None:
+    """Return the file that runs as this module, once those of ours have given way to it."""
+    for entry in sys.path:
+        spec = PathFinder.find_spec(module, [entry])
+        if spec and spec.origin and not _is_our_sitecustomize(spec.origin):
+            return spec.origin
+    return None
+
+
+def _is_our_sitecustomize(path: str) -> bool:
+    with ignoring(OSError), open(path, "rb") as file:
+        return file.read(len(_OUR_SITECUSTOMIZE)) == _OUR_SITECUSTOMIZE
+    return False
 
 
 def _hides(folder: str, names: set[str]) -> bool:

@@ -25,7 +25,7 @@ from gangflow.gang.agent.config import CONTROL_SOCKET
 from gangflow.gang.forkserver import leading_imports
 from gangflow.gang.forkserver.late import LateImport, captured_output
 from gangflow.gang.forkserver.late_notes import PACED, SIGN, VARIABLE, note_loaded
-from gangflow.gang.forkserver.libraries import Libraries, NeedsNewInterpreter, read_at_import
+from gangflow.gang.forkserver.libraries import Libraries, NeedsNewInterpreter, is_customized, read_at_import
 from gangflow.gang.forkserver.pacing import paced
 
 _LOOK_SECONDS = 0.25
@@ -48,10 +48,11 @@ def hold_step(libraries: Libraries, socket: int, folder: str) -> None:
     answer(socket)
 
 
-def hold_script(text: str, folder: str, source: str, environment: dict[str, str]) -> None:
+def hold_script(text: str, folder: str, source: str, environment: dict[str, str], customize: Callable[[], None]) -> None:
     """Load a script's libraries, and return with the next attempt's variables when it begins.
 
-    `text` is a `Hold` in JSON, and `environment` is what this process was started with.
+    `text` is a `Hold` in JSON, and `environment` is what this process was started with. `customize` runs the next
+    `sitecustomize` on the path, which may say where the libraries are.
     """
     hold: Hold = json.loads(text)
 
@@ -61,6 +62,9 @@ def hold_script(text: str, folder: str, source: str, environment: dict[str, str]
         os.execve(sys.executable, sys.orig_argv, environment | {VARIABLE: f"{source}\n{json.dumps(again)}"})
 
     os.set_inheritable(hold["socket"], False)
+    if is_customized():
+        _leave()
+    customize()
     module = sys.orig_argv[2] if sys.argv[0] == "-m" else None
     first = os.getcwd() if module else main_file.first_on_path(sys.argv[0])
     libraries = Libraries()
