@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from gangflow.gang import policy
+from gangflow.gang import bad_nodes, policy
 from gangflow.store import left_nodes
 
-from .harness import NO_ATTEMPT, ScriptedGang, blamed
+from .harness import NO_ATTEMPT, Member, ScriptedGang, blamed
 
 
 def play(gang, fails, elsewhere="new", kind="exception", has_saved=False):
@@ -116,6 +116,17 @@ def test_a_move_gives_no_further_attempts_to_failures_that_are_no_nodes(world, k
 def test_hardware_that_follows_its_rank_from_checkpoint_to_checkpoint_gets_only_one_more_attempt(world):
     gang = play(ScriptedGang(world), lambda member, attempt: member.rank == 1, kind="hardware", has_saved=True)
     assert gang.verdict["attempt"] == 1
+
+
+def test_hardware_errors_that_follow_a_single_pod_from_node_to_node_blame_none():
+    cause = {"kind": "hardware", "message": "Xid 48", "rank": 0}
+    verdicts = [
+        {"attempt": attempt, "cause": cause, "placement": {"nodes": [node], "failed": [0]}}
+        for attempt, node in enumerate("abc")
+    ]
+    assert bad_nodes.judge(verdicts, [True] * 3).left == {}
+    verdicts[2]["cause"] = None
+    assert bad_nodes.judge(verdicts, [True] * 3).left == {"b": [1]}
 
 
 def test_a_gang_that_has_moved_and_trained_restarts_at_once_after_disruptions_with_no_retry_left(world):
@@ -229,6 +240,28 @@ def test_a_node_that_fails_its_check_is_left_before_any_attempt(world):
     gang.run().succeed()
     assert gang.verdict["attempt"] == 0
     assert left(world) == ["node-1"]
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_a_check_that_breaks_after_a_pass_does_not_walk_through_the_cluster(world, spares):
+    gang = ScriptedGang(world, size=2 - spares, spares=spares, check="true", present=0)
+    gang[0].join(gang.leader)
+    for number in range(5):
+        member = Member(world, 1)
+        member.check_code = 1
+        member.node = f"tried-{number}"
+        member.join(gang.leader)
+        if number < 4:
+            assert len(left(world)) == number + 1
+            member.die()
+    assert len(gang.launcher.asked_to_leave) == 4
+    assert not left(world)
+    if spares:
+        gang[0].ready()
+        gang[0].succeed()
+        assert gang.verdict["cause"] is None
+    else:
+        assert "on 5 nodes in a row" in gang.verdict["cause"]["message"]
 
 
 @pytest.mark.parametrize(("codes", "in_pod"), [((1, 1), True), ((127,), True), ((0, 1), False)])

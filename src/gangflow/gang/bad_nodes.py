@@ -86,7 +86,7 @@ def judge(verdicts: Sequence[Verdict], have_saved: Sequence[bool]) -> Judgement:
         placement = verdict.get("placement")
         history.note_version(verdict.get("version", 0))
         if has_saved or not cause:
-            history.note_progress(placement)
+            history.note_progress(placement, cause)
         if cause and placement and placement["failed"]:
             history.note_failure(_Failure(verdict["attempt"], history.checkpoints, cause, placement))
         elif has_saved:
@@ -113,11 +113,13 @@ class _History:
             self._rows = {}
             self._has_moved = False
 
-    def note_progress(self, placement: Placed | None) -> None:
+    def note_progress(self, placement: Placed | None, cause: Cause | None) -> None:
         self.checkpoints += 1
         move = self.move
-        if move and placement and move.node not in placement["nodes"] and _has_hardware(self._rows[move.node]):
-            self._leave(move.node, self._rows[move.node])  # no other rank was there to try it
+        is_untried = move and placement and move.node not in placement["nodes"]  # no other rank was there
+        has_followed = cause and cause["kind"] == "hardware"
+        if move and is_untried and not has_followed and _has_hardware(self._rows[move.node]):
+            self._leave(move.node, self._rows[move.node])
         self._unconfirmed = {}
         self._has_moved = False
 

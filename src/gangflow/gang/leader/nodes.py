@@ -4,7 +4,8 @@ The leader gives no rank to a slot on such a node, and asks the launcher to put 
 stays until its attempt ends.
 
 A check that fails everywhere is itself at fault. So if it has passed on no node, its failure on a second one fails the
-task, and no node stays blamed.
+task, and no node stays blamed. A check can also break later. So a pod that fails it on one node after another, with no
+pass in between, stops moving, and those nodes are cleared. The task fails if it cannot do without that pod.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from collections.abc import Iterable
 from gangflow.core.aio import Background, Changes
 from gangflow.core.causes import Cause
 from gangflow.core.debug import ignoring
-from gangflow.core.gang import TaskSpec
+from gangflow.core.gang import TaskSpec, sizes_of
 from gangflow.core.records import Verdict
 from gangflow.exception import StoreError
 from gangflow.gang import policy, protocol
@@ -26,6 +27,7 @@ from gangflow.store.runs import RunRecords
 
 _FAILED_CHECK = "its node check failed"
 _RELOCATING_SECONDS = 120.0  # that a gang which could go on without a pod waits for that pod to move
+_MOST_NODES_IN_A_ROW = 5  # on which one pod may fail the check
 _UNRUNNABLE = (126, protocol.NO_COMMAND)
 
 
@@ -51,6 +53,7 @@ class NodeGuard:
         self._records: RunRecords | None = None
         self._judgement = Judgement({}, None)
         self._failed_checks: set[str] = set()  # nodes
+        self._rows: dict[int, list[str]] = {}  # by slot, the nodes where it has failed the check since any pass
         self._checking: set[Slot] = set()
         self._passed: set[Slot] = set()
         self._has_passed = False  # on any node, under any leader
@@ -97,6 +100,7 @@ class NodeGuard:
         if result["code"] == 0:
             self._passed.add(slot)
             self._has_passed = True
+            self._rows.clear()
         else:
             self._background.start(self._on_failed_check(slot, result))
 
@@ -161,15 +165,29 @@ class NodeGuard:
     async def _judge_check(self, slot: Slot, code: int | None, why: str, output: str) -> None:
         is_second = bool(self._failed_checks - {slot.node})
         is_unsound = not self._has_passed and (is_second or code in _UNRUNNABLE)
+        row = self._rows.setdefault(slot.index, [])
+        row.append(slot.node)
         if is_unsound or not self._config.host.is_remote:
             where = ", and passed on no node" if is_second else ""
             await self._withdraw(sorted(self._failed_checks))
             self.failure = {"kind": "node_check", "node": slot.node, "message": f"{why}{where}{output}"}
+        elif len(row) >= _MOST_NODES_IN_A_ROW:
+            await self._stop_moving(slot, row, f"{why}, on {len(row)} nodes in a row{output}")
         else:
             self._failed_checks.add(slot.node)
             if await self._record(slot.node, why):
                 self._channel.notice(f"The gang leaves the node {slot.node}: {why}{output or '.'}")
             self._leave([slot])
+
+    async def _stop_moving(self, slot: Slot, nodes: list[str], why: str) -> None:
+        blamed = self._failed_checks.intersection(nodes)
+        self._failed_checks -= blamed
+        await self._withdraw(sorted(blamed))
+        stopped = sum(len(row) >= _MOST_NODES_IN_A_ROW for row in self._rows.values())
+        if stopped > sizes_of(self._task_spec).optional:
+            self.failure = {"kind": "node_check", "node": slot.node, "message": why}
+        else:
+            self._channel.notice(f"The gang goes on without one pod, and blames no node: {why}")
 
     async def _record(self, node: str, why: str) -> bool:
         """Return whether it is news. The task goes on without the record, if it must."""
