@@ -2,7 +2,7 @@
 
 import pytest
 
-from .harness import HEARTBEAT_TIMEOUT, FakeBackend, Member, RealSupervisor, ScriptedLeader, blamed
+from .harness import HEARTBEAT_TIMEOUT, MEETING_TIMEOUT, FakeBackend, Member, RealSupervisor, ScriptedLeader, blamed
 
 
 @pytest.fixture
@@ -99,6 +99,18 @@ def test_a_spare_that_keeps_dying_does_not_end_a_running_attempt(world, backend,
     leader.started()
     for _ in range(5):
         backend.member_down(backend.member_up(Member(world, 2)), "out_of_memory")
+    assert leader.finish() == supervisor.verdict
+
+
+def test_a_spare_that_the_leader_never_reaches_is_replaced(world, backend, supervisor):
+    [leader] = agents(world, backend, "a")
+    leader.started()
+    spare = backend.member_up(Member(world, 2))
+    leader.absent = [2]
+    world.advance(MEETING_TIMEOUT - 5)
+    assert not backend.replaced
+    world.advance(10)
+    assert backend.replaced == [spare.id]
     assert leader.finish() == supervisor.verdict
 
 

@@ -503,6 +503,10 @@ class GangSupervisor:
                 self._background.start(self._allocation.replace(agent))
             return
         if self._can_do_without_one():
+            if seconds > self._allocation.meeting_timeout:  # or it would end for want of a leader, and the Job with it
+                self._unreachable_since = None
+                for slot in unreachable:
+                    self._background.start(self._allocation.replace(self._up[slot].id))
             return
         ports = sorted({self._up[slot].port for slot in unreachable})
         trouble = f"rank 0 cannot reach ranks {unreachable} on the ports {ports}; does a NetworkPolicy block them?"
