@@ -52,7 +52,7 @@ def compared(ratio):
 
 
 def show(*cells):
-    print("".join(map(str.ljust, cells, (22, 30, 38, 9, 14, 0))).rstrip(), flush=True)
+    print("".join(map(str.ljust, cells, (25, 30, 38, 9, 14, 0))).rstrip(), flush=True)
 
 
 def main():
