@@ -48,7 +48,9 @@ def hold_step(libraries: Libraries, socket: int, folder: str) -> None:
     answer(socket)
 
 
-def hold_script(text: str, folder: str, source: str, environment: dict[str, str], customize: Callable[[], None]) -> None:
+def hold_script(
+    text: str, folder: str, source: str, environment: dict[str, str], customize: Callable[[], None]
+) -> None:
     """Load a script's libraries, and return with the next attempt's variables when it begins.
 
     `text` is a `Hold` in JSON, and `environment` is what this process was started with. `customize` runs the next
