@@ -142,6 +142,7 @@ def test_a_new_leader_goes_on_with_the_hold_and_then_with_the_new_code(world):
     leader, member = new_leader()
     assert (supervisor.has_ended, member.attempts) == (False, [])
     update(world, 1)
+    assert [event["kind"] for event in supervisor.events if event["kind"] in ("held", "restarting")][-1] == "restarting"
     member.ready()
     lose(leader)
     leader, member = new_leader()

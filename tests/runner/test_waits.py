@@ -1,5 +1,7 @@
 from types import SimpleNamespace
 
+from client.stored_runs import add_run
+
 from gangflow.deploy.argo.watch import _Watch
 from gangflow.kube import workloads
 from gangflow.runner import api, waits
@@ -29,6 +31,19 @@ def test_a_run_is_waiting_only_while_a_task_waits_and_none_runs(tmp_path):
     assert state_after({"kind": "started", "task": "a"}) == "running"
     records.begin("b", {"attempt": 0})
     assert state_after(waiting) == "running"
+
+
+def test_an_update_ends_a_hold_although_no_attempt_can_begin_yet(tmp_path):
+    records = add_run(FolderStore(str(tmp_path)), 1, state=None, kind="script")
+    records.begin("F", {"attempt": 0, "version": 0})
+    records.verdict("F", 0).create({"attempt": 0, "cause": {"kind": "exception"}})
+    records.holds["F"].overwrite({"attempt": 0, "until": 0})
+    heard = waits.Waits(lambda event: None)
+    heard.emit({"kind": "held"})
+    Lease.take(records).renew(heard.reason)
+    assert list(api.status(records).holds) == ["F"] and "is held" in waits.reason_of(records)
+    records.code_versions[1].create({"number": 1})
+    assert not api.status(records).holds and "restarts with an update" in waits.reason_of(records)
 
 
 def test_argos_watching_pod_explains_a_queued_step_and_fails_a_hopeless_one(tmp_path):

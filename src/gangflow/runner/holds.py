@@ -9,11 +9,18 @@ from gangflow.core.gang import TaskSpec
 from gangflow.core.records import Hold
 from gangflow.exception import StoreError
 from gangflow.runner.lifecycle import Failed
+from gangflow.store import code_versions
 from gangflow.store.runs import RunRecords
 
 
 def of_run(records: RunRecords) -> dict[str, Hold]:
-    """Return the holds of a run that has not ended, by task. One is over once the task has begun another attempt."""
+    """Return the holds of a run that has not ended, by task. An update ends one, even while the gang lacks a pod."""
+    holds = with_no_later_attempt(records)
+    return {task: hold for task, hold in holds.items() if not code_versions.has_newer(records, task, hold["attempt"])}
+
+
+def with_no_later_attempt(records: RunRecords) -> dict[str, Hold]:
+    """Return the holds of the tasks that have not begun another attempt, whether or not an update has come."""
     holds = records.holds.read_all()
     return {task: hold for task, hold in holds.items() if not records.start(task, hold["attempt"] + 1).exists()}
 

@@ -3,7 +3,7 @@
 from gangflow.core.events import Emit, Event
 from gangflow.store.lease import newest_lease
 from gangflow.store.runs import RunRecords
-from gangflow.store.states import UNRELATED, reason_under
+from gangflow.store.states import HELD, UNRELATED, reason_under
 
 
 class Waits:
@@ -17,7 +17,7 @@ class Waits:
         if event["kind"] == "waiting":
             self.reason = event["text"]
         elif event["kind"] == "held":
-            self.reason = "it has failed, and is held"
+            self.reason = HELD
         elif event["kind"] not in UNRELATED:
             self.reason = ""
         self._emit(event)

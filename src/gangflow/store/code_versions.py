@@ -39,6 +39,12 @@ def newest(records: RunRecords, task_spec: TaskSpec) -> TaskSpec:
     return applied(task_spec, records.code_versions[number].require(), since)
 
 
+def has_newer(records: RunRecords, task: str, attempt: int) -> bool:
+    """Return whether there is an update that this attempt did not have."""
+    number = records.start(task, attempt).require().get("version")
+    return number is not None and records.code_versions[number + 1].exists()
+
+
 def with_code(start: Start, task_spec: TaskSpec) -> Start:
     """Return the start record with the code that its attempt runs."""
     start = start.copy()

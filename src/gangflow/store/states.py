@@ -5,11 +5,13 @@ from collections.abc import Callable
 
 from gangflow.core.records import LeaseHolder
 from gangflow.core.task_ids import step_name
+from gangflow.store.code_versions import has_newer
 from gangflow.store.lease import newest_lease, seems_alive
 from gangflow.store.runs import RunRecords
 
 _NEWEST_EVENTS = 10  # that are read, since a live page asks every other second
 UNRELATED = ("output", "notice", "debugger")  # the events that say nothing of a wait
+HELD = "it has failed, and is held"
 
 
 class State(str, enum.Enum):
@@ -47,7 +49,11 @@ def state_and_reason(records: RunRecords, is_ownerless: Callable[[RunRecords], b
 def reason_under(records: RunRecords, holder: LeaseHolder | None) -> str:
     """Return why a task of an unended run has not started, given its newest lease. It is empty if none waits."""
     if holder:
-        return holder.get("waits_for", "")
+        reason = holder.get("waits_for", "")
+        holds = records.holds.read_all() if reason == HELD else {}
+        if any(has_newer(records, task, hold["attempt"]) for task, hold in holds.items()):
+            return "it restarts with an update once its pods are ready"  # with no leader, the launcher is not told
+        return reason
     names = sorted(records.events.names(), reverse=True)
     if not names:
         return "its first pod has not started"

@@ -147,6 +147,7 @@ class TaskRun:
             if wait is None:
                 has_hold = await mending.hold(verdicts, lambda: self._is_interrupted() or self.next_task_spec)
                 if mending.has_update and not self._leadership.is_halted:
+                    announced = 0  # a new leader too must say that the hold is over
                     continue
                 return None if has_hold and self._leadership.is_terminating else verdicts[-1]
             debug.log("attempt %d is due in %g s; absent slots: %s", len(verdicts), wait, self._membership.absent()[:8])

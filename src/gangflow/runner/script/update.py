@@ -209,7 +209,7 @@ def until_taken(records: RunRecords, number: int) -> int | None:
             return start["attempt"]
         if state.has_ended or state is api.State.LOST:
             raise GangflowError(f"Update {number} has come too late. {_not_live(records, state)}")
-        if state is api.State.WAITING and not holds.of_run(records):
+        if state is api.State.WAITING and not holds.with_no_later_attempt(records):
             return None
         time.sleep(_LOOK_SECONDS)
     return None
