@@ -1,10 +1,12 @@
 """What all parts agree on about a run's metrics: the names of resources, and how far training has got."""
 
 import re
+from collections.abc import Mapping
 from typing import TypedDict
 
 FILE_VARIABLE = "GANGFLOW_METRICS_FILE"
 TIME_KEY = "_time"  # in a line of that file: when it was written, in seconds since 1970
+URL_VARIABLE = "KUBEFLOW_TRAINER_SERVER_URL"
 
 CPU = "system/cpu"
 MEMORY = "system/memory"
@@ -57,3 +59,13 @@ def importance(name: str) -> tuple[bool, bool, int, str]:
         return True, True, 0, name
     is_held_out = any(word in name.lower() for word in ("val", "test"))
     return False, is_held_out, len(name), name
+
+
+def past_proxy(url: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that keep requests for the URL from a proxy. urllib sends even loopback's there."""
+    if not any(name in environment for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")):
+        return {}
+    address = url.split("/")[2]
+    # With neither name set, it takes the weaker one, so that either still works if the program sets it later.
+    given = {name: environment[name] for name in ("no_proxy", "NO_PROXY") if name in environment} or {"NO_PROXY": ""}
+    return {name: f"{hosts},{address}".lstrip(",") for name, hosts in given.items() if hosts != "*"}

@@ -13,6 +13,7 @@ from typing import overload
 from gangflow.core import debug, redaction, wire
 from gangflow.core.causes import Cause
 from gangflow.core.gang import is_watched_for_hangs
+from gangflow.core.metrics import URL_VARIABLE, past_proxy
 from gangflow.core.records import Result
 from gangflow.flow import metaflow
 from gangflow.gang import debugger, protocol
@@ -93,6 +94,8 @@ class AgentClient:
         if message["op"] != "go":
             raise _out_of_turn(message)
         os.environ.update(message["environment"])
+        if URL_VARIABLE in message["environment"]:  # only this process knows the proxy that the flow's file has set
+            os.environ.update(past_proxy(os.environ[URL_VARIABLE], os.environ))
 
     def hide(self, secrets: set[str]) -> None:
         """Hide these values here and in the agent. This waits, since output takes another way and could overtake it."""

@@ -9,7 +9,9 @@ import urllib.request
 
 import pytest
 
+from gangflow.core.metrics import past_proxy
 from gangflow.gang.metrics import rank, trainer_status
+from support import flows
 
 
 def status(percentage=50, **values):
@@ -71,8 +73,20 @@ def test_reports_do_not_go_to_a_proxy(monkeypatch, given):
     given = {"http_proxy": "http://proxy.invalid", **given}
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
-    for name, value in (given | rank._past_proxy("127.0.0.1:9", given)).items():
+    for name, value in (given | past_proxy("http://127.0.0.1:9/status", given)).items():
         monkeypatch.setenv(name, value)
     assert urllib.request.proxy_bypass_environment("127.0.0.1:9")
     assert bool(urllib.request.proxy_bypass_environment("corp")) == (len(given) > 1)
-    assert not rank._past_proxy("127.0.0.1:9", {})
+    assert not past_proxy("http://127.0.0.1:9/status", {})
+    if len(given) == 1:
+        monkeypatch.setenv("NO_PROXY", "later")
+        assert urllib.request.proxy_bypass_environment("later")
+
+
+def test_the_hosts_that_a_flows_file_exempts_from_the_proxy_stay_exempt(project):
+    body = """
+        address = os.environ["KUBEFLOW_TRAINER_SERVER_URL"].split("/")[2]
+        assert os.environ["no_proxy"] == f"corp,{address}"
+    """
+    project.flow(flows.gang(body, size=1, top="os.environ['no_proxy'] = 'corp'"))
+    project.run("run", env={"http_proxy": "http://proxy.invalid", "no_proxy": "shell"})

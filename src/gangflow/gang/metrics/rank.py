@@ -15,14 +15,13 @@ from gangflow.core.debug import ignoring
 from gangflow.core.events import watching_seconds
 from gangflow.core.folders import CHECKPOINTS, OUTPUT_VARIABLE
 from gangflow.core.gang import TaskSpec
-from gangflow.core.metrics import FILE_VARIABLE
+from gangflow.core.metrics import FILE_VARIABLE, URL_VARIABLE
 from gangflow.core.redaction import Redactor
 from gangflow.gang.agent.config import SCRATCH, AgentConfig
 from gangflow.gang.agent.usage import Meter
 from gangflow.gang.connection import LeaderConnection
 
 URL_PATH = "/gangflow/status"
-_URL_VARIABLE = "KUBEFLOW_TRAINER_SERVER_URL"
 _TOKEN_VARIABLE = "KUBEFLOW_TRAINER_SERVER_TOKEN"
 _BRIEF_SECONDS = 2.0
 _RANKS_A_SECOND = 16  # on one machine, whose agents may begin to collect
@@ -122,14 +121,13 @@ class RankMetrics:
 
     def _offer_protocol(self) -> dict[str, str]:
         """Return the variables of Kubeflow's progress protocol, unless the rank has them from a real TrainJob."""
-        if not self.environment.get(_URL_VARIABLE, URL_PATH).endswith(URL_PATH):
+        if not self.environment.get(URL_VARIABLE, URL_PATH).endswith(URL_PATH):
             return {}
         token_file = f"{self.source.config.folder}/metrics-token"
         self.token = _token(token_file)
         self.listener = _listener()
-        address = f"127.0.0.1:{self.listener.getsockname()[1]}"
-        variables = {_URL_VARIABLE: f"http://{address}{URL_PATH}", _TOKEN_VARIABLE: token_file}
-        return variables | _past_proxy(address, self.environment)
+        url = f"http://127.0.0.1:{self.listener.getsockname()[1]}{URL_PATH}"
+        return {URL_VARIABLE: url, _TOKEN_VARIABLE: token_file}
 
 
 @functools.cache
@@ -144,14 +142,6 @@ def _token(file: str) -> str:
     token = os.urandom(16).hex()
     Path(file).write_text(token)
     return token
-
-
-def _past_proxy(address: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that keep requests for the address from a proxy. urllib sends even loopback's there."""
-    if not any(name in environment for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")):
-        return {}
-    given = {name: environment[name] for name in ("no_proxy", "NO_PROXY") if name in environment} or {"no_proxy": ""}
-    return {name: f"{hosts},{address}".lstrip(",") for name, hosts in given.items() if hosts != "*"}
 
 
 def _has_content(folder: str) -> bool:
