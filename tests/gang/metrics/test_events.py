@@ -71,6 +71,7 @@ def test_a_rank_reads_only_its_own_files_of_this_attempt_and_keeps_their_series_
     renamed("restored", out / "a", lambda name: name.replace(name.split(".")[3], str(int(stamp) - 60)))
     renamed("of another rank", out / "b", lambda name: name.replace(f".{os.getpid()}.", ".1."))
     renamed("of another node", out / "c", lambda name: name.replace(os.uname().nodename, "elsewhere"))
+    renamed("of a longer name", out / "f", lambda name: name.replace(os.uname().nodename, f"{os.uname().nodename}0"))
     renamed("with no pid", out / "d", lambda name: name.partition(f".{os.getpid()}.")[0])
     renamed("of whichever run", tmp_path / "e", lambda name: name.partition(f".{os.getpid()}.")[0])
     files.read(batch, is_last=False)

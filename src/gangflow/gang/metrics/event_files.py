@@ -31,7 +31,8 @@ class EventFiles:
 
     def __init__(self, rank: RankMetrics) -> None:
         self._rank = rank
-        self._name = re.compile(rf"{re.escape(_PREFIX)}(\d+)\.{re.escape(socket.gethostname())}(?:\.(\d+)\.\d+)?")
+        host = rf"{re.escape(socket.gethostname())}(?![a-zA-Z0-9-])"  # the pod `train-1` is not `train-10`
+        self._name = re.compile(rf"{re.escape(_PREFIX)}(\d+)\.{host}(?:\.(\d+)\.\d+)?")
         self._files: dict[object, tuple[EventFile, Writer, str]] = {}  # each with the prefix of its tags
         self._folders: set[str] = set()  # of those files
         self._search_due = 0.0
