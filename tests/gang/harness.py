@@ -353,8 +353,9 @@ class Member(_Peer):
     def was_released(self):
         return bool(self._all("leave_debugger"))
 
-    def log_metrics(self, step=0, time=0, total_steps=None, gpu_use=(), **values):
+    def log_metrics(self, step=0, time=0, total_steps=None, gpu_use=(), notices=(), **values):
         batch = Batch(self.rank, Names(Redactor()))
+        batch.notices = list(notices)
         batch.total_steps = total_steps
         batch.gpu_use = dict(gpu_use)
         for name, value in values.items():

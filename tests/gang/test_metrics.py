@@ -41,6 +41,36 @@ def test_the_step_is_that_of_the_furthest_series_and_gives_the_rate_and_the_time
     assert metrics_of(world).last() == {"loss": 1 / 99, "val_loss": 5, "accuracy": 0.5}
 
 
+def test_a_series_that_counts_samples_gives_way_to_one_within_the_total(world):
+    gang = ScriptedGang(world, size=1).run()
+    for second in range(1, 11):
+        gang[0].log_metrics(512 * second, time=second, samples_loss=1)
+        gang[0].log_metrics(second, time=second, total_steps=100, loss=1)
+    gang.succeed()
+    progress = metrics_of(world).progress()
+    assert (progress["step"], progress["rate"], progress["seconds_left"]) == (10, 1, 90)
+
+
+def test_new_steps_of_any_series_keep_the_stall_timeout_off_and_a_repeated_one_does_not(world):
+    gang = ScriptedGang(world, size=1, stall_timeout=20).run()
+    gang[0].log_metrics(5000, first_fold=1)
+    for step in [*range(10), *[9] * 4]:
+        assert gang[0].orders[-1] == "go"
+        gang[0].log_metrics(step, second_fold=1)
+        world.advance(5)
+    assert gang[0].orders[-1] == "stop"
+
+
+def test_many_ranks_complaints_leave_room_for_idle_gpus(world):
+    gang = ScriptedGang(world, size=12).run()
+    for member in gang.members:
+        member.log_metrics(notices=[f"Line {member.rank} is bad."])
+    for _ in range(12):
+        gang[0].log_metrics(gpu_use={"GPU-0": 0})
+        world.advance(30)
+    assert len(notices(gang)) == 6 and notices(gang)[-1].startswith("Its GPU has been idle")
+
+
 def test_two_ranks_first_reports_give_no_rate(world):
     gang = ScriptedGang(world, size=2).run()
     gang[0].log_metrics(40, time=1, loss=1)

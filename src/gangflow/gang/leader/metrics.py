@@ -21,23 +21,18 @@ class AttemptMetrics:
         self._channel = channel
         self._recorder: Recorder | None = None
 
-    @property
-    def step(self) -> int | None:
-        """The step that training has reported last, if it reports any."""
-        return self._recorder.training.step if self._recorder else None
-
     def progress(self) -> Progress | None:
         return self._recorder.training.progress() if self._recorder else None
 
     def hear(self, rank: int, report: protocol.Metrics) -> bool:
-        """Record a rank's report, and return whether training has reached another step."""
+        """Record a rank's report, and return whether any of its series has reached another step."""
         if not self._recorder:
             from gangflow.gang.metrics.recorder import Recorder
 
             self._recorder = Recorder(self._records, self._task, self._attempt, self._say)
-        step = self.step
+        moves = self._recorder.training.moves
         self._recorder.hear(rank, report)
-        return self.step != step
+        return self._recorder.training.moves != moves
 
     async def finish(self) -> None:
         """Store what is left, once every rank has ended."""

@@ -19,12 +19,18 @@ _MOST_NOTICES = 10
 
 
 class Training:
-    """Follows one attempt. Its step is that of the series which has got furthest, as some may count epochs."""
+    """Follows one attempt.
+
+    Its step is that of the series which has got furthest, as some may count epochs. One that is beyond the total gives
+    way to one that is not, as it may count samples or tokens.
+    """
 
     def __init__(self) -> None:
         self.step: int | None = None
-        self.stepped_at = now()  # when the step last changed, by the event loop's clock
+        self.moves = 0  # how often any series has reached another step
         self.notices: list[str] = []
+        self._steps: dict[Key, float] = {}  # the last of each series
+        self._stepped_at = now()  # when the step last changed, by the event loop's clock
         self._stepped_time = time.time()
         self._interval = 0.0
         self._leading: Key | None = None
@@ -39,9 +45,9 @@ class Training:
         self._idle_due = 0.0
 
     def hear(self, rank: int, report: protocol.Metrics, columns: Columns) -> None:
+        self._total = report["total_steps"] or self._total
         if report["step"]:
             self._note_step(("", rank), *report["step"])
-        self._total = report["total_steps"] or self._total
         if report["seconds_left"] is not None:
             self._told_left = report["seconds_left"]
         for (name, _), column in columns.items():
@@ -50,11 +56,12 @@ class Training:
         if report["gpu_use"]:
             self._note_gpus(rank, report["gpu_use"])
         for text in report["notices"]:
-            self.say(text)
+            if len(self.notices) < _MOST_NOTICES / 2:  # each rank may have its own, and others must find room
+                self.say(text)
 
     def say(self, text: str) -> None:
-        """Add a notice, unless it was given, or many were."""
-        if text not in self.notices and len(self.notices) < _MOST_NOTICES:
+        """Add a notice, unless it was given."""
+        if text not in self.notices:
             self.notices.append(text)
 
     def progress(self) -> Progress | None:
@@ -97,9 +104,13 @@ class Training:
             self.notices.append(f"'{name}' has turned NaN{where}, on rank {rank}.")
 
     def _note_step(self, key: Key, step: float, moment: float) -> None:
+        if self._steps.get(key) != step:
+            self._steps[key] = step
+            self.moves += 1
         if self._marks:
             last = self._marks[-1][0]
-            may_lead = key == self._leading or step > last or now() - self.stepped_at > _SILENT_SECONDS
+            is_further = (self._is_within_total(step), step) > (self._is_within_total(last), last)
+            may_lead = key == self._leading or is_further or now() - self._stepped_at > _SILENT_SECONDS
             if step == last or not may_lead:
                 return
             if step < last:
@@ -108,10 +119,13 @@ class Training:
         while len(self._marks) > 2 and self._marks[1][1] < moment - _RATE_SECONDS:
             self._marks.popleft()
         self._leading = key
-        self._interval = now() - self.stepped_at if self.step is not None else 0
+        self._interval = now() - self._stepped_at if self.step is not None else 0
         self.step = int(step)
-        self.stepped_at = now()
+        self._stepped_at = now()
         self._stepped_time = time.time()
+
+    def _is_within_total(self, step: float) -> bool:
+        return not self._total or step <= self._total
 
     def _rate(self) -> float | None:
         if not self._marks:
@@ -134,7 +148,7 @@ class Training:
         # GPUs that stop together are sampled at different moments, and must count together.
         idle = [rank for rank, busy_at in self._gpus.values() if now() - busy_at >= IDLE_SECONDS - _REPORT_SECONDS]
         self._idle_gpus = len(idle)
-        if len(idle) > self._said_idle:
+        if len(idle) > self._said_idle and len(self.notices) < _MOST_NOTICES:
             self._said_idle = len(idle)
             self.say(_idle_notice(idle, len(self._gpus)))
 
