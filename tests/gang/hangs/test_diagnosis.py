@@ -140,6 +140,11 @@ def test_ranks_that_all_work_by_themselves_are_no_hang():
     assert outcome([process(rank, at=READING, condition="busy") for rank in range(4)]) is None
 
 
+@pytest.mark.parametrize(("at", "expected"), [(READING, None), (BACKWARD, ("hang", [3])), (C10D, ("hang", [3]))])
+def test_ranks_that_compute_on_after_an_asynchronous_collective_wait_for_nobody(at, expected):
+    assert outcome([*waiting(range(3), at=at, condition="busy"), process(3, at=READING, condition="busy")]) == expected
+
+
 def test_a_gpu_that_is_waited_for_counts_although_it_spins():
     at = stack(("/work/train.py", 9, "main", "print(loss.item())"))
     waits = [pending(backend="nccl", name="all_reduce_barrier"), *[pending(backend="nccl")] * 3]

@@ -102,6 +102,30 @@ def test_a_stall_is_seen_past_output_in_processes_that_a_shell_script_starts(pro
     assert re.match(f"no collective, step or checkpoint for 6 s; {who} never entered", cause["message"])
 
 
+@pytest.mark.framework
+def test_torchruns_workers_are_named_in_a_hang_and_a_pipelines_stages_are_not_compared(project):
+    body = """
+        from gangflow.gang.hangs.probe import Recorder
+
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+        stages = dist.new_group([0, 1])
+        recorder = Recorder(torch._C, dist.distributed_c10d._world)
+        for is_pipeline in (False, True, True, False):
+            if is_pipeline:
+                (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank, stages)
+            train(1)
+            assert bool(recorder.arrivals(100)) != is_pipeline
+        read_shard() if rank == 1 else dist.barrier()
+    """
+    project.script(TOP + body.replace("\n    ", "\n"))
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "train.py")
+    run = project.launch("--", *torchrun, env=SOON)
+    run.wait_for(r"Hang: rank 1 on \S+ \(started by gangflow's rank 0\) never entered barrier 81, .* in read_shard")
+    run.signal(signal.SIGINT)
+    run.wait(130)
+
+
 def test_a_stopped_rank_and_a_silent_gang_are_named_with_no_pytorch_and_no_signal_of_the_programs(project):
     project.script("""
         signal.signal(signal.SIGUSR2, lambda *_: os._exit(9))

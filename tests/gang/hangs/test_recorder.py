@@ -67,8 +67,9 @@ def test_a_rank_arrives_no_sooner_than_its_gpu_does():
         return entry(number, state="completed", **times, **more)
 
     began = int(time.time()) + 100
-    recorder, _ = nccl(3, 3, done(1, 0, 5), done(2, 1, 6), done(2, 1, 7, is_p2p=True), done(3, 2, 9, duration_ms=1000))
-    assert recorder.arrivals(10)["nccl:0/0"]["times"] == [(1, began), (2, began + 5), (3, began + 8)]
+    after_p2p = [done(3, 3, 10, is_p2p=True), done(4, 4, 11), done(5, 5, 12)]  # a pipeline's stage waits there
+    recorder, _ = nccl(5, 5, done(1, 0, 5), done(2, 1, 6), done(3, 2, 9, duration_ms=1000), *after_p2p)
+    assert recorder.arrivals(10)["nccl:0/0"]["times"] == [(1, began), (2, began + 5), (3, began + 8), (5, began + 11)]
 
 
 def test_a_pytorch_without_the_private_calls_gives_an_empty_trace():

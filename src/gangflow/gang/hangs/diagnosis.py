@@ -60,6 +60,8 @@ class _Stuck(NamedTuple):
 
 def of_collectives(processes: Sequence[Process]) -> Finding | None:
     """Explain why the collectives stand still. Return None if nobody waits for one."""
+    if not any(process.may_be_waiting for process in processes):
+        return None
     stuck = [each for world in _worlds(processes) for each in _stuck(world)]
     is_deadlock = _is_deadlock(processes, stuck)
     suspects: list[Callable[[Process], bool]] = [
@@ -268,11 +270,11 @@ def _unfinished(stuck: _Stuck) -> str:
     return f"every rank has entered {_title(stuck.entries[0][1])}, where {there}; suspect the network or a GPU"
 
 
-def _all_wait(processes: Sequence[Process]) -> Finding | None:
+def _all_wait(processes: Sequence[Process]) -> Finding:
     """Describe a gang in which all wait, and none in a collective that is recorded."""
     places = _grouped(processes, lambda process: process.place)
     told = [f"{_numbers(there)} {_be(there)}{_at(there[0])}" for there in reversed(places)]
-    return Finding("hang", [], f"every rank waits for another: {_some(told)}") if processes else None
+    return Finding("hang", [], f"every rank waits for another: {_some(told)}")
 
 
 def _identity(operation: Operation) -> tuple[str, str, int]:

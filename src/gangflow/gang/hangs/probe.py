@@ -207,6 +207,7 @@ class Recorder:
         self._native = native
         self._world = world
         self._began = time()  # older entries are of an earlier default group, whose names are used again
+        self._unrecorded: dict[str, int] = {}  # by group, how many sends and receives it is known to have had
 
     def counters(self) -> list[int]:
         """Return numbers that change whenever an operation is entered or finished. None is positive before that."""
@@ -214,12 +215,7 @@ class Recorder:
         for backend in _DUMPS:
             for entered, finished in self._statuses(backend).values():
                 found += [entered, finished]
-        for group in list(self._world.pg_names):
-            try:
-                found.append(group._get_sequence_number_for_group())  # the only count of Gloo's sends and receives
-            except Exception:
-                continue
-        return found
+        return [*found, *self._sequence_numbers().values()]
 
     def has_work_on_gpu(self) -> bool:
         return any(entered != finished for entered, finished in self._statuses("nccl").values())
@@ -245,22 +241,39 @@ class Recorder:
         return trace
 
     def arrivals(self, count: int) -> dict[str, Arrivals]:
-        """Return when this process has entered its latest collectives, at most about `count` in all."""
+        """Return when this process has entered its latest collectives, at most about `count` in all.
+
+        One that follows a send or a receive is left out. The process may have waited there, as a pipeline's stages do.
+        """
         keys, sizes = self._groups()
+        numbers = {keys[name]: number for name, number in self._sequence_numbers().items() if name in keys}
         groups = {(backend, key): each for backend in _DUMPS for key, each in self._entries(backend, keys).items()}
-        found: dict[str, Arrivals] = {}
-        for (backend, key), entries in groups.items():
-            times: dict[int, float] = {}
-            free = 0.0  # when the GPU had finished the one before; until then a late CPU holds nobody up
-            for entry in entries:
-                if not entry["is_p2p"]:
-                    finished = (entry.get("time_discovered_completed_ns") or 0) / 1e9
-                    is_timed = finished and entry.get("duration_ms")
-                    arrival = finished - entry["duration_ms"] / 1e3 if is_timed else max(_created(entry), free)
-                    times[entry["collective_seq_id"]] = round(arrival, 4)
-                    free = max(free, finished)
-            found[f"{backend}:{key}"] = {"size": sizes[key], "times": list(times.items())[-count // len(groups) :]}
+        if self._has_new_unrecorded(numbers, groups):
+            return {}
+        p2p = sorted(_created(entry) for entries in groups.values() for entry in entries if entry["is_p2p"])
+        return {
+            f"{backend}:{key}": {"size": sizes[key], "times": _arrival_times(entries, p2p)[-count // len(groups) :]}
+            for (backend, key), entries in groups.items()
+        }
+
+    def _sequence_numbers(self) -> dict[str, int]:
+        """Return the count of each group's operations, by its name. It alone includes Gloo's sends and receives."""
+        found = {}
+        for group, name in list(self._world.pg_names.items()):
+            try:
+                found[name] = group._get_sequence_number_for_group()
+            except Exception:
+                continue
         return found
+
+    def _has_new_unrecorded(self, numbers: dict[str, int], groups: dict[tuple[str, str], list[dict[str, Any]]]) -> bool:
+        """Whether Gloo has sent or received since the last call. `numbers` must have been read before the entries."""
+        before = sum(self._unrecorded.values())
+        for key, number in numbers.items():
+            recorded = [each[-1]["collective_seq_id"] for (_, group), each in groups.items() if group == key]
+            if ("nccl", key) not in groups:
+                self._unrecorded[key] = max(self._unrecorded.get(key, 0), number - max(recorded, default=0))
+        return sum(self._unrecorded.values()) > before
 
     def _groups(self) -> tuple[dict[str, str], dict[str, int]]:
         """Return each group's key by its name, and its size by its key. Gloo's recorder does not know the members."""
@@ -318,6 +331,27 @@ class Recorder:
 
 def _created(entry: dict[str, Any]) -> float:
     return float(entry["time_created_ns"] / 1e9)
+
+
+def _arrival_times(entries: list[dict[str, Any]], p2p: list[float]) -> list[tuple[int, float]]:
+    """Return the number and the arrival of each collective of a group, unless a time in `p2p` came since its last."""
+    from bisect import bisect
+
+    times: dict[int, float] = {}
+    free = 0.0  # when the GPU had finished the one before; until then a late CPU holds nobody up
+    exchanges = 0
+    for entry in entries:
+        if entry["is_p2p"]:
+            continue
+        finished = (entry.get("time_discovered_completed_ns") or 0) / 1e9
+        is_timed = finished and entry.get("duration_ms")
+        arrival = finished - entry["duration_ms"] / 1e3 if is_timed else max(_created(entry), free)
+        before = exchanges
+        exchanges = bisect(p2p, _created(entry))
+        if exchanges == before:
+            times[entry["collective_seq_id"]] = round(arrival, 4)
+        free = max(free, finished)
+    return list(times.items())
 
 
 def _is_of_autograd(entry: dict[str, Any]) -> bool:

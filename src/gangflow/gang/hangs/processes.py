@@ -58,6 +58,15 @@ class Process(NamedTuple):
         return not self.is_working and bool(_WAITING_FILE.search(file) or (self.pending and _WAITING_LINE.search(code)))
 
     @property
+    def may_be_waiting(self) -> bool:
+        """Whether it waits, or has an unfinished collective and is not seen to compute on, as after an async one."""
+        frames = _frames(self.stack)
+        is_elsewhere = (
+            bool(frames) and not _WAITING_FILE.search(frames[-1][0]) and not _WAITING_LINE.search(frames[-1][3])
+        )
+        return self.is_waiting or (bool(self.pending) and not (self.is_working and is_elsewhere))
+
+    @property
     def is_in_p2p(self) -> bool:
         """Whether it sends or receives. Gloo does not record those, so its stack must tell."""
         functions = [function for _, _, function, _ in _frames(self.stack)[-1:]]
