@@ -114,14 +114,15 @@ def test_torchruns_workers_are_named_in_a_hang_and_a_pipelines_stages_are_not_co
         for is_pipeline in (False, True, True, False):
             if is_pipeline:
                 (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank, stages)
-            train(1)
+            dist.all_reduce(torch.ones(1))
             assert bool(recorder.arrivals(100)) != is_pipeline
+        train(2)
         read_shard() if rank == 1 else dist.barrier()
     """
     project.script(TOP + body.replace("\n    ", "\n"))
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "train.py")
     run = project.launch("--", *torchrun, env=SOON)
-    run.wait_for(r"Hang: rank 1 on \S+ \(started by gangflow's rank 0\) never entered barrier 81, .* in read_shard")
+    run.wait_for(r"Hang: rank 1 on \S+ \(started by gangflow's rank 0\) never entered barrier 45, .* in read_shard")
     run.signal(signal.SIGINT)
     run.wait(130)
 

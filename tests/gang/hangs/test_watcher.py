@@ -86,6 +86,15 @@ def test_a_deadlock_is_restarted_with_no_retry_until_that_is_futile(world):
     assert "3 attempts in a row" in gang.verdict["cause"]["message"]
 
 
+def test_what_torchrun_raises_when_it_is_stopped_is_no_part_of_a_deadlocks_cause(world):
+    gang = training(world)
+    deadlock(gang, 1)
+    world.advance(65)
+    gang[1].fail(type="torch.distributed.elastic.multiprocessing.api.SignalException", late=True)
+    gang.wind_down()
+    assert blamed(gang.verdict) == ("deadlock", 1) and "type" not in gang.verdict["cause"]
+
+
 def test_no_deadlock_is_declared_while_an_agent_does_not_answer(world):
     gang = training(world)
     deadlock(gang, 1)

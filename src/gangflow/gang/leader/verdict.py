@@ -7,7 +7,7 @@ from gangflow.core.gang import TaskSpec
 from gangflow.core.records import Placed, Usage, Verdict
 from gangflow.gang.bad_nodes import may_be_the_nodes, signature
 from gangflow.gang.leader.ranks import RankRun, Ranks
-from gangflow.gang.policy import culprit
+from gangflow.gang.policy import STALLS, culprit
 from gangflow.store.runs import new_verdict
 
 
@@ -62,7 +62,9 @@ def _main_cause(ranks: Ranks, causes: list[Cause], findings: Findings) -> Cause:
         return findings.halted
     if findings.overdue:
         straggler = ranks[findings.overdue["rank"]]
-        if straggler.cause and "type" in straggler.cause:  # it has raised, so its traceback shows where it was
+        # What a stalled rank raises is only its answer to the stop, as torchrun's SignalException is.
+        has_timed_out = findings.overdue["kind"] not in STALLS
+        if has_timed_out and straggler.cause and "type" in straggler.cause:  # its traceback shows where it was
             return _placed(ranks, straggler, {**straggler.cause, **findings.overdue})
         return _placed(ranks, straggler, findings.overdue)
     cause = culprit(causes)
