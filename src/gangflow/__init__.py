@@ -40,6 +40,8 @@ from gangflow.flow.parameters import IncludeFile, JSONType, Parameter
 _LAZY = {
     "client": "DataArtifact Flow Metaflow Run Step Task default_metadata default_namespace get_metadata get_namespace "
     "metadata namespace",
+    "client.call": "CallFailed call returned",
+    "client.notebook": "NBRunner",
     "client.runner": "Runner",
     "client.s3": "S3",
     "flow.parallel_map": "parallel_imap_unordered parallel_map",
@@ -64,6 +66,8 @@ if TYPE_CHECKING:
         metadata,
         namespace,
     )
+    from gangflow.client.call import CallFailed, call, returned
+    from gangflow.client.notebook import NBRunner
     from gangflow.client.runner import Runner
     from gangflow.client.s3 import S3
     from gangflow.client.submission import Outcome, Submission, submit
@@ -87,6 +91,7 @@ else:
 
 __all__ = [
     "S3",
+    "CallFailed",
     "Config",
     "ConfigValue",
     "DataArtifact",
@@ -99,6 +104,7 @@ __all__ = [
     "Member",
     "Metaflow",
     "MissingInMergeArtifactsException",
+    "NBRunner",
     "Outcome",
     "Parameter",
     "Run",
@@ -109,6 +115,7 @@ __all__ = [
     "Task",
     "TimeoutException",
     "UnhandledInMergeArtifactsException",
+    "call",
     "card",
     "catch",
     "checkpoint",
@@ -134,6 +141,7 @@ __all__ = [
     "pytorch_parallel",
     "resources",
     "retry",
+    "returned",
     "schedule",
     "secrets",
     "step",

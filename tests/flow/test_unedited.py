@@ -94,7 +94,7 @@ def test_what_counts_as_a_flow(project, flow, source, library):
         ("from metaflow import batch; batch(cpu=1)", "Error: gangflow does not offer Metaflow's 'batch'. Use @kub"),
         ("from metaflow import FlowMutator\nclass M(FlowMutator): pass", "Error: gangflow does not offer"),
         ("from metaflow import DeployedFlow; DeployedFlow.from_deployment", "Error: gangflow does not offer"),
-        ("from gangflow import NBRunner", "use Runner"),
+        ("from gangflow import NBDeployer", "Use the commands"),
         ("import metaflow.plugins", "does not offer Metaflow's metaflow.plugins"),
         ("from metaflow.exception import CommandException", "Metaflow's metaflow.exception.CommandException."),
         ("1 / 0", 'flow.py", line 1'),

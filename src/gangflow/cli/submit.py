@@ -52,13 +52,18 @@ class _JsonListener(api.Listener):
         yield Progress(label, total, self.emit, None).advance
 
     def prepared(self, records: RunRecords, run: Run, max_workers: int | None = None) -> None:
-        has_ended, _, _ = select.select([sys.stdin], [], [], 0)
-        if has_ended:
-            _abandon()
-        asyncio.get_running_loop().add_reader(sys.stdin, _abandon)
+        follow_caller()
 
     def started(self, records: RunRecords) -> None:
         _write({"run": str(records)})
+
+
+def follow_caller() -> None:
+    """Abandon the run once standard input ends, as it does with the caller. Call it in the event loop."""
+    has_ended, _, _ = select.select([sys.stdin], [], [], 0)
+    if has_ended:
+        _abandon()
+    asyncio.get_running_loop().add_reader(sys.stdin, _abandon)
 
 
 def _abandon() -> None:

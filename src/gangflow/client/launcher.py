@@ -1,4 +1,4 @@
-"""A launcher as a subprocess, which is how `submit` and `Runner` start a run.
+"""A launcher as a subprocess, which is how `submit`, `call` and `Runner` start a run.
 
 The caller's own process is thus never forked, and keeps its signal handlers. The launcher writes to files, so that a
 run never waits for its reader.
@@ -30,7 +30,15 @@ class Launcher:
 
     def __init__(self) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="gangflow-launcher-"))
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._removal = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._printed = dict.fromkeys(STREAMS, 0)  # positions
+
+    def path(self, name: str) -> Path:
+        """Return the place for a file that the process is to read."""
+        return self._folder / name
+
+    def remove_files(self) -> None:
+        self._removal()
 
     @property
     def attribute_file(self) -> str:
@@ -44,10 +52,12 @@ class Launcher:
         cwd: str | None = None,
         captured: Sequence[str] = STREAMS,
         request: bytes | None = None,
+        inherited: Sequence[int] = (),
     ) -> None:
         """Start the process. A stream that is not `captured` is the caller's own.
 
         `request` is written to its standard input, which stays open so that it can tell when the caller has ended.
+        `inherited` are descriptors that it holds open.
         """
         with contextlib.ExitStack() as stack:
             files = {stream: stack.enter_context(open(self._folder / stream, "wb")) for stream in captured}
@@ -59,6 +69,7 @@ class Launcher:
                 stderr=files.get("stderr"),
                 env=env,
                 cwd=cwd,
+                pass_fds=inherited,
                 start_new_session=True,  # or Ctrl-C would reach it twice, which skips the grace period
             )
         if request and self._process.stdin:
@@ -75,9 +86,13 @@ class Launcher:
             self._process.stdin.close()
         return code
 
+    def interrupt(self) -> None:
+        """Do what Ctrl-C does."""
+        self._process.terminate()
+
     def stop(self) -> None:
         """Do what Ctrl-C does, and wait: the launcher stops its tasks, and removes its pods."""
-        self._process.terminate()
+        self.interrupt()
         self.wait()
 
     def attributes(self) -> dict[str, Any] | None:
@@ -112,12 +127,15 @@ class Launcher:
 
     def print_until_end(self) -> None:
         """Copy its output to `sys.stdout` and `sys.stderr`, which are what a notebook shows."""
-        positions = dict.fromkeys(STREAMS, 0)
         for _ in self.polls():
             for stream in STREAMS:
-                for position, line in self.lines(stream, positions[stream]):
-                    positions[stream] = position
-                    print(line, file=getattr(sys, stream), flush=True)
+                file = getattr(sys, stream)
+                before = self._printed[stream]
+                for position, line in self.lines(stream, before):
+                    self._printed[stream] = position
+                    print(line, file=file)
+                if self._printed[stream] != before:
+                    file.flush()  # not for each line, as a notebook sends a message for it
 
 
 def check_stream(stream: str) -> None:

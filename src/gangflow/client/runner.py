@@ -121,6 +121,7 @@ class Runner:
         if profile:
             self._env |= {f"{prefix}PROFILE": profile for prefix in PREFIXES}
         self._show_output = show_output
+        self._inherited: list[int] = []  # descriptors that its launchers hold open
 
     def run(self, **keywords: Any) -> ExecutingRun:
         """Run to the end. A run that fails is returned; one that cannot begin raises GangflowError."""
@@ -165,7 +166,7 @@ class Runner:
         launcher = Launcher()
         command = [*self._command, *arguments, "--runner-attribute-file", launcher.attribute_file]
         try:
-            launcher.start(command, env, self._cwd)
+            launcher.start(command, env, self._cwd, inherited=self._inherited)
         except OSError as error:
             raise GangflowError(f"The flow cannot be started: {error}. Pass a large value as a file.") from None
         return launcher

@@ -30,7 +30,7 @@ class Submission:
     run: str  # NAME/ID, as the `gangflow` commands take it
 
     def __init__(self, script: Script) -> None:
-        request = json.dumps(script._asdict(), default=_plain).encode() + b"\n"
+        request = json.dumps(script._asdict(), default=plain).encode() + b"\n"
         self._launcher = Launcher()
         self._launcher.start([sys.executable, "-c", _LAUNCHER], captured=["stdout"], request=request)
         self.run = self._find("run")
@@ -82,5 +82,6 @@ def submit(script: Script) -> Submission:
     return Submission(script)
 
 
-def _plain(value: object) -> object:
+def plain(value: object) -> object:
+    """Return an option's value in a form that JSON has."""
     return dict(value) if isinstance(value, Mapping) else str(value)

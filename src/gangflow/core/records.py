@@ -46,6 +46,7 @@ class Result(_Result, total=False):
     elements: dict[str, ChangedElement]  # by the depth of their foreach, from 0
     num_parallel: int
     case: str
+    value: Ref  # the pickle of what the function of a call has returned
     metadata: dict[str, str]
 
 
@@ -121,6 +122,7 @@ class Verdict(_Verdict, total=False):
     usage: Usage  # only a leader that saw the attempt to its end knows it
     restored: Restored
     version: int  # of a script's code, once it has had an update
+    values: list[Ref | None]  # by rank, in the verdict that commits a call; a server that was stopped has none
     placement: Placed  # only in pods, and not for a first attempt that succeeds
     timing: Timing
 
@@ -260,6 +262,17 @@ class Image(TypedDict):
     digest: str  # as the node has reported it, such as sha256:...
 
 
+class Call(TypedDict):
+    """The function of `gangflow.call`, which a script's run has in place of a command."""
+
+    pickle: Ref  # of the function and its arguments
+    cloudpickle: Ref  # a zip archive of the version that wrote it
+    python: str | None  # the version, such as 3.11, if the pickle holds bytecode
+    secrets: list[str]  # the variables whose values are left out of it, and out of the ranks' values
+    first_paths: list[str]  # the caller's own entries of `sys.path`, relative to the working folder
+    last_paths: list[str]  # those that came after the standard library
+
+
 class _Run(TypedDict):
     kind: RunKind
     flow: str  # or the name of the script or the manifest
@@ -284,6 +297,7 @@ class Run(_Run, total=False):
     """A run's own record. The run exists once this does."""
 
     asked: dict[str, list[ResourceRequest]]  # by step
+    call: Call
     defers_constants: bool  # it is a deployment's, so its first task works out the class constants, and records them
     launch: LaunchRecord  # older runs lack it
 

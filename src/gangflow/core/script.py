@@ -1,7 +1,20 @@
 """A script or any other command, and the gang that is to run it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
+
+
+class CallRequest(TypedDict):
+    """What `gangflow.call` tells its launcher, beside a `Script` that has no command."""
+
+    function: str  # its name
+    arguments: dict[str, str]  # a short text of each, by name
+    pickle: str  # the path of a file
+    file: str | None  # the one that the user has run
+    # As in `records.Call`:
+    python: str | None
+    first_paths: list[str]
+    last_paths: list[str]
 
 
 class Script(NamedTuple):

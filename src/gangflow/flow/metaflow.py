@@ -32,6 +32,7 @@ _MODULES = {
     "metaflow.parameters": "gangflow",
     "metaflow.runner": "gangflow.client.runner",
     "metaflow.runner.metaflow_runner": "gangflow.client.runner",
+    "metaflow.runner.nbrun": "gangflow.client.notebook",
     "metaflow.user_configs": "gangflow",
     "metaflow.user_configs.config_parameters": "gangflow",
 }

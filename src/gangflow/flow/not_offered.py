@@ -7,7 +7,6 @@ _INSTEAD = {
     "FlowMutator StepMutator": "Give the decorators with --with, or their arguments with a Config",
     "user_step_decorator UserStepDecorator USER_SKIP_STEP": "Put a plain Python decorator below @step",
     "Deployer NBDeployer DeployedFlow": "Use the commands `argo-workflows create` and `trigger`, or `gangflow deploy`",
-    "NBRunner": "Write the flow to a file, as %%writefile does, and use Runner",
     "inspect_spin": "Use `resume STEP`, and read its results with Run",
     "airflow_s3_key_sensor airflow_external_task_sensor": "Use @schedule or @trigger_on_finish",
     "package_sources": "Keep the code in the flow's folder, or install it with @pypi",

@@ -27,7 +27,7 @@ from gangflow.core import debug
 from gangflow.core.causes import Cause
 from gangflow.core.folders import Durable
 from gangflow.core.gang import TaskSpec
-from gangflow.core.records import RankUsage, Ref, Result
+from gangflow.core.records import Call, RankUsage, Ref, Result
 from gangflow.core.wire import ErrorReply
 from gangflow.store.relay import StoreRequest, StoreResponse
 
@@ -68,12 +68,16 @@ class Work(TypedDict):
     earlier_runs: list[str]  # whose checkpoints this task may go on from, newest first
 
 
-class ScriptWork(TypedDict):
-    """The `work` of a script's `TaskSpec`."""
-
+class _ScriptWork(TypedDict):
     command: list[str]
     is_python: bool  # the command is what follows `python`
     durable: Durable
+
+
+class ScriptWork(_ScriptWork, total=False):
+    """The `work` of a script's `TaskSpec`."""
+
+    call: Call  # runs in place of the command
 
 
 # Remote calls, each followed by its response.

@@ -443,6 +443,8 @@ def new_verdict(
     }
     if spec["program"].get("version"):
         verdict["version"] = spec["program"]["version"]
+    if "call" in spec["work"] and results and not cause:
+        verdict["values"] = [results[rank].get("value") if rank in results else None for rank in range(spec["size"])]
     return verdict
 
 

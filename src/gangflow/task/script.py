@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TypedDict, cast
 from gangflow.core.debug import ignoring
 from gangflow.core.gang import is_watched_for_hangs
 from gangflow.core.location import PROBE_COPY
+from gangflow.exception import StoreError
 from gangflow.gang.agent.config import STACKS_SIGNAL
 from gangflow.gang.forkserver.late_notes import VARIABLE
 from gangflow.gang.protocol import ScriptWork
@@ -49,7 +50,7 @@ def run(descriptor: int, standby: StandbySpec | None = None) -> int:
         from gangflow.task import held_python  # few scripts' attempts begin so
 
         variables = _with_hook({"PYTHONUNBUFFERED": "1", **os.environ, **standby["environment"]}, standby["folder"])
-        command = _command(standby["work"])
+        command = _command(standby["work"], standby["folder"])
         with ignoring(OSError):
             os.chdir(standby["cwd"])
             if can_be_held(command, variables):
@@ -60,7 +61,7 @@ def run(descriptor: int, standby: StandbySpec | None = None) -> int:
     try:
         agent.begin()
         Script(agent, held).run()
-    except OSError as error:
+    except (OSError, StoreError) as error:
         agent.report_failure({"kind": "store", "message": str(error)})
     return 0
 
@@ -84,6 +85,8 @@ class Script:
             (self._hook / _POST_MORTEM).touch()
         else:
             (self._hook / _POST_MORTEM).unlink(missing_ok=True)
+        if "call" in self._work:
+            return self._run_call()
         self._agent.pass_barrier()
         code = self._execute()
         if code:
@@ -92,9 +95,20 @@ class Script:
             self._agent.report_saving()
             self._agent.report_result({"artifacts": {}})
 
+    def _run_call(self) -> None:
+        from gangflow.task.call import CallAttempt  # which a script does not pay for
+
+        attempt = CallAttempt(self._agent, self._work["call"])
+        refusal = attempt.refusal()
+        if refusal:
+            return self._agent.report_failure(refusal)
+        attempt.lay_out()
+        self._agent.pass_barrier()
+        attempt.report(self._execute())
+
     def _execute(self) -> int:
         """Run the command, and return its exit code. This process outlives it, whatever signals the agent sends."""
-        command = _command(self._work)
+        command = _command(self._work, self._agent.attempt_spec["folder"])
         variables = _with_hook(dict(os.environ), self._agent.attempt_spec["folder"])
         signals: list[int] = []
         for number in (signal.SIGTERM, signal.SIGALRM):
@@ -148,7 +162,11 @@ def _write_hook(hook: Path) -> None:
             (hook / "new").rename(hook / name)
 
 
-def _command(work: ScriptWork) -> list[str]:
+def _command(work: ScriptWork, folder: str) -> list[str]:
+    if "call" in work:
+        from gangflow.task.call import main_file
+
+        return [sys.executable, str(main_file(folder))]
     return [sys.executable, *work["command"]] if work["is_python"] else work["command"]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from gangflow.core.causes import Cause, describe_memory
 from gangflow.core.debug import ignoring
 from gangflow.core.gang import TaskSpec
-from gangflow.gang import policy, tracebacks
+from gangflow.gang import cells, policy, tracebacks
 from gangflow.gang.agent import data_loader, proctree
 from gangflow.gang.agent.config import STACKS_FILE, STACKS_SIGNAL, AgentConfig
 from gangflow.gang.agent.output import Output
@@ -130,6 +130,7 @@ class Diagnosis:
             before = size
 
     def _dumped_stack(self) -> str:
+        cells.recall(self._config.folder)
         return tracebacks.from_dump(self._stacks_file.read_text("utf-8", "replace"), self._output.redactor)
 
     def _has_memory_kill(self) -> bool:

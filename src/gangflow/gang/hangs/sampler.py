@@ -16,7 +16,7 @@ from typing import Any
 from gangflow.core.aio import Background, Changes, all_of, now
 from gangflow.core.debug import ignoring
 from gangflow.core.redaction import Redactor
-from gangflow.gang import protocol, tracebacks
+from gangflow.gang import cells, protocol, tracebacks
 from gangflow.gang.agent import proctree
 from gangflow.gang.connection import BEAT_SECONDS
 from gangflow.gang.hangs.probe import SOCKET
@@ -144,6 +144,7 @@ class Sampler:
     async def _process(self, probe: _ProbeConnection) -> ProcessSample:
         condition = self._conditions.get(probe.pid, self._condition)
         answer = None if condition == "stopped" else await probe.ask("trace")
+        cells.recall(str(self._folder))
         stack = self._redactor.text(tracebacks.from_frames(answer["frames"])) if answer else ""
         return {"rank": probe.rank, "condition": condition, "stack": stack, "trace": answer and answer["trace"]}
 

@@ -144,7 +144,7 @@ def _choices(file: str | None, request: Request) -> Iterator[Choice]:
     here = Path.cwd()
     is_in_environment = file and (is_installed(file) or listing.is_environment(str(Path(file).parent.parent)))
     own = [Path(file).parent] if file and not is_in_environment else []
-    working = [] if file and _is_shared(here) else [here]
+    working = [] if file and is_shared(here) else [here]
     tops = _repositories([*working, *own])
     outer = [git.outermost(top) for top in set(tops)]
     imported = [Path(path) for path in request.imported if _is_own_folder(path, outer)]
@@ -163,7 +163,7 @@ def _choices(file: str | None, request: Request) -> Iterator[Choice]:
         narrowing.append(own)
     distinct = [_outermost(folders) for folders in dict.fromkeys(map(frozenset, narrowing))]
     if request.is_local:
-        for folders in (each for each in (*distinct, ()) if not any(map(_is_shared, each))):
+        for folders in (each for each in (*distinct, ()) if not any(map(is_shared, each))):
             yield Choice(folders, follows_links=False)
             yield Choice(folders, follows_links=False, only_code=True)
         return
@@ -174,7 +174,7 @@ def _choices(file: str | None, request: Request) -> Iterator[Choice]:
             yield Choice(folders, follows_links=False, only_code=only_code)
 
 
-def _is_shared(folder: Path) -> bool:
+def is_shared(folder: Path) -> bool:
     """Whether the folder holds much more than one project."""
     return git.holds_home(folder) or folder == Path(tempfile.gettempdir()).resolve()
 

@@ -42,7 +42,7 @@ class ScriptPlan:
         self._script = script
         self._settings = settings
         self.notices: list[str] = []
-        self._command, self._is_python, self.file = _command(script)
+        self._command, self._is_python, self.file = self._program()
         self.name = name_of(self._command, script.name)
         timeouts = {}
         if script.timeout is not None:
@@ -166,6 +166,9 @@ class ScriptPlan:
     def place_in_pods(self, path: Path) -> str:
         """Return where the script lies in a package that has no layout, and so holds only the script's folder."""
         return path.name
+
+    def _program(self) -> tuple[list[str], bool, Path | None]:
+        return _command(self._script)
 
     def _command_in_pods(self, layout: Layout | None) -> list[str]:
         """Return the command for pods. The absolute paths of the script and of --include are rewritten."""

@@ -47,7 +47,7 @@ class ScriptRun:
         self.address = address
         self._is_unattended = is_unattended
         self._lease: Lease | None = None  # that of a run which is taken over
-        self.plan = ScriptPlan(script, settings)
+        self.plan = self._plan()
         self.run = new_run(self.plan.name, "script", settings)
         self.run["tags"] = tags.checked([script.tags] if isinstance(script.tags, str) else script.tags)
         self.run["local"] = not registry.for_roles(self.plan.roles).is_code_shipped
@@ -109,6 +109,9 @@ class ScriptRun:
 
         samples = [] if self.run["local"] else [self.gang]
         return await launch.run(samples, self.notices, work)
+
+    def _plan(self) -> ScriptPlan:
+        return ScriptPlan(self.script, self.settings)
 
 
 async def run_script(launch: Launch, gang: Gang, folders: ScriptFolders | None = None) -> None:
