@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from support.stored import stored_with
 from support.jupyter import Kernel
 from support.project import eventually, our_frames
+from support.stored import stored_with
 
 SECRET = "hunter2-of-the-notebook"
 DEFINITIONS = """
@@ -66,7 +66,7 @@ failed = NBRunner(Cells, pylint=False).nbrun(size=21, decospecs=[on])
 @pytest.fixture
 def kernel(project, on):
     project.write("helper.py", "IS_MENDED = False\ndef double(number):\n    return 2 * number\n")
-    project.write("notes.ipynb", f'{{"source": "os.environ[\'TOKEN\'] = \'{SECRET}\'"}}')
+    project.write("notes.ipynb", f"{{\"source\": \"os.environ['TOKEN'] = '{SECRET}'\"}}")
     project.env |= {"TOKEN": SECRET, "TMPDIR": str(project.home / "tmp")}
     (project.home / "tmp").mkdir()
     with contextlib.closing(Kernel(project)) as kernel:
@@ -129,5 +129,3 @@ def test_a_flow_of_a_cell_runs_and_resumes(project, kernel):
 
     cell = "class Lacking(FlowSpec):\n    def start(self): return helper, len\nNBRunner(Lacking)"
     assert "uses FlowSpec, helper from other cells" in kernel.run(cell).text
-
-

@@ -138,7 +138,9 @@ def _write(path: Path, payload: Payload, secrets: Secrets) -> tuple[Definitions,
         with path.open("wb") as file:
             written = call_pickles.dump_call(file, payload, secrets)
     except OSError as error:
-        raise GangflowError(f"The call cannot be written to {path}: {error}. Set TMPDIR to a folder with room.") from None
+        raise GangflowError(
+            f"The call cannot be written to {path}: {error}. Set TMPDIR to a folder with room."
+        ) from None
     for name, secret in secrets.items():
         if secret and _holds(path, secret):
             raise GangflowError(

@@ -1,7 +1,7 @@
 """The task process's side of `gangflow.call`: it lays the call out as a script, and reports what that leaves.
 
-    WORK/call/          shared by the ranks of a pod or a laptop, and fetched once: the main file, the pickle, cloudpickle
-    AGENT/returned/     one attempt of one rank: its value, or why it failed
+    WORK/call/       fetched once for the ranks of a pod or a laptop: the main file, the pickle and cloudpickle
+    AGENT/returned/  one attempt of one rank: its value, or why it failed
 
 `task/called.py` is the side of the script's Python.
 """

@@ -1,4 +1,4 @@
-"""A rank's own side of `gangflow.call`: the script that loads the function, calls it, and leaves its value in a file."""
+"""A rank's own side of `gangflow.call`: the script that loads the function, calls it, and leaves its value."""
 
 import json
 import os
