@@ -96,6 +96,7 @@ def test_a_function_of_a_cell_returns_fails_and_is_interrupted(project, kernel, 
     source = "def broken():\n    divide(int(os.environ['RANK']))\ngangflow.call(broken, nodes=2, kubernetes=pods)"
     failed = kernel.run(source, "CallFailed")
     assert "First to fail: rank 1 of 2" in failed.message and "Cause: ZeroDivisionError" in failed.message
+    assert f"resume='{project.records('broken')}')" in failed.message
     for text in (failed.message, failed.text):
         assert '"<cell In[' in text and "return 1 / (rank - 1)" in text and not our_frames(text)
     assert kernel.value("__import__('sys').last_value.report['cause']['rank']") == 1

@@ -64,18 +64,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if item is os.environ:  # after `from os import environ`; by value it would store every variable
             return getattr, (os, "environ")
         if type(item) is CodeType:
-            return _code, (PYTHON, *self.dispatch_table[CodeType](self._with_source(item)))
+            self.has_code = True
+            return _code, (PYTHON, self._note_source(item), *self.dispatch_table[CodeType](item))
         reduced = super().reducer_override(item)
         if reduced is not NotImplemented:
             self._note_definition(item)
         return reduced
 
-    def _with_source(self, code: CodeType) -> CodeType:
-        """Note the code's lines, and return it under the name that its cell has on the screen."""
-        self.has_code = True
+    def _note_source(self, code: CodeType) -> str:
+        """Note the code's lines, and return the name of its file. A cell gets the one that it has on the screen."""
         file = code.co_filename
         if is_installed(file) or is_ours(file) or file.startswith(_STANDARD):
-            return code
+            return file
         name = self._cell_names.get(file) or _cell_name(file)
         if file not in self._cell_names and name in self._cell_names.values():
             name = file  # two cells have one number
@@ -85,7 +85,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             lines = self.sources.setdefault(name, [])
             lines += ["\n"] * (first - 1 + len(own) - len(lines))
             lines[first - 1 : first - 1 + len(own)] = own
-        return code.replace(co_filename=name)
+        return name
 
     def _note_definition(self, item: type | FunctionType) -> None:
         name = item.__qualname__
@@ -177,10 +177,10 @@ def _like(text: str | bytes, secret: str) -> Any:
     return secret.strip() if isinstance(text, str) else os.fsencode(secret.strip())
 
 
-def _code(python: str, build: Callable[..., CodeType], arguments: tuple[object, ...]) -> CodeType:
+def _code(python: str, file: str, build: Callable[..., CodeType], arguments: tuple[object, ...]) -> CodeType:
     if python != PYTHON:
         raise GangflowError(f"it holds a function of Python {python}, which Python {PYTHON} here cannot run")
-    return build(*arguments)
+    return build(*arguments).replace(co_filename=file)  # cloudpickle drops it
 
 
 def _definition(key: str) -> object:

@@ -85,7 +85,7 @@ class NBRunner:
         assert remover.stdin
         with remover.stdin:
             try:
-                runner = Runner(path, cwd=self.base_dir, **self._options)  # type: ignore[arg-type]
+                runner = Runner(path, cwd=self.base_dir, **self._options)
                 runner._inherited = [remover.stdin.fileno()]
                 yield runner
             finally:

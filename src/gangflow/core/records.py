@@ -262,7 +262,7 @@ class Image(TypedDict):
     digest: str  # as the node has reported it, such as sha256:...
 
 
-class Call(TypedDict):
+class CallSpec(TypedDict):
     """The function of `gangflow.call`, which a script's run has in place of a command."""
 
     pickle: Ref  # of the function and its arguments
@@ -297,7 +297,7 @@ class Run(_Run, total=False):
     """A run's own record. The run exists once this does."""
 
     asked: dict[str, list[ResourceRequest]]  # by step
-    call: Call
+    call: CallSpec
     defers_constants: bool  # it is a deployment's, so its first task works out the class constants, and records them
     launch: LaunchRecord  # older runs lack it
 

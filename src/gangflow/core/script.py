@@ -11,7 +11,7 @@ class CallRequest(TypedDict):
     arguments: dict[str, str]  # a short text of each, by name
     pickle: str  # the path of a file
     file: str | None  # the one that the user has run
-    # As in `records.Call`:
+    # As in `records.CallSpec`:
     python: str | None
     first_paths: list[str]
     last_paths: list[str]

@@ -27,7 +27,7 @@ from gangflow.core import debug
 from gangflow.core.causes import Cause
 from gangflow.core.folders import Durable
 from gangflow.core.gang import TaskSpec
-from gangflow.core.records import Call, RankUsage, Ref, Result
+from gangflow.core.records import CallSpec, RankUsage, Ref, Result
 from gangflow.core.wire import ErrorReply
 from gangflow.store.relay import StoreRequest, StoreResponse
 
@@ -77,7 +77,7 @@ class _ScriptWork(TypedDict):
 class ScriptWork(_ScriptWork, total=False):
     """The `work` of a script's `TaskSpec`."""
 
-    call: Call  # runs in place of the command
+    call: CallSpec  # runs in place of the command
 
 
 # Remote calls, each followed by its response.

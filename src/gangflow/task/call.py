@@ -16,7 +16,7 @@ from pathlib import Path
 
 from gangflow.core.causes import Cause
 from gangflow.core.location import CALL_MAIN, IMPORT_ROOT
-from gangflow.core.records import Call
+from gangflow.core.records import CallSpec
 from gangflow.store import archives
 from gangflow.store.blobs import CHUNK, Blobs
 from gangflow.task.agent_client import AgentClient
@@ -43,7 +43,7 @@ def main_file(agent_folder: str) -> Path:
 class CallAttempt:
     """One attempt of one rank's call, before and after its script."""
 
-    def __init__(self, agent: AgentClient, call: Call) -> None:
+    def __init__(self, agent: AgentClient, call: CallSpec) -> None:
         self._agent = agent
         self._call = call
         self._main = main_file(agent.attempt_spec["folder"])

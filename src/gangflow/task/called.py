@@ -10,7 +10,7 @@ from typing import Any
 from gangflow.client import call_pickles
 from gangflow.client.call_pickles import Definitions, Payload, Secrets
 from gangflow.core import redaction
-from gangflow.core.records import Call
+from gangflow.core.records import CallSpec
 from gangflow.gang import cells, tracebacks
 from gangflow.store.blobs import write_whole
 from gangflow.task.call import CAUSE, FOLDER_VARIABLE, PICKLE, SPEC, VALUE
@@ -30,7 +30,7 @@ class Rank:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._call: Call = json.loads((folder / SPEC).read_bytes())
+        self._call: CallSpec = json.loads((folder / SPEC).read_bytes())
         self._secrets: Secrets = {name: os.environ.get(name) for name in self._call["secrets"]}
         redaction.of_task().add(filter(None, self._secrets.values()))  # before a long message is cut
         self._pid = os.getpid()
@@ -39,7 +39,7 @@ class Rank:
         self._definitions: Definitions = {}
 
     def run(self) -> None:
-        """Call the function. An exception ends this Python as it would any script."""
+        """CallSpec the function. An exception ends this Python as it would any script."""
         sys.path[1:1] = map(os.path.abspath, self._call["first_paths"])
         sys.path += map(os.path.abspath, self._call["last_paths"])
         if sys.excepthook is sys.__excepthook__:

@@ -28,6 +28,8 @@ def ending(run: Run, end: End, script: str | None = None, seconds: float | None 
     if end["state"] == "succeeded":
         took = f" in {seconds:.1f} s" if seconds is not None else ""
         return f"Run {name} succeeded{took}."
+    if "call" in run:
+        resume = f"gangflow.call(..., resume={name!r})"
     report = end["report"]
     if not report:
         how = "was stopped" if end["state"] == "stopped" else "failed in its launcher, not in a task"

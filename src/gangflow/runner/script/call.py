@@ -10,7 +10,7 @@ import cloudpickle
 
 from gangflow.core import redaction
 from gangflow.core.gang import Layout, StoreAddress
-from gangflow.core.records import Call, Ref
+from gangflow.core.records import CallSpec, Ref
 from gangflow.core.script import CallRequest, Script
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
@@ -64,7 +64,7 @@ class CallPlan(ScriptPlan):
         """Refuse an image whose name gives another Python, before any wait for pods. Each rank checks its own too."""
         wanted = self._call["python"]
         for pod in (role.pod for role in self.roles if role.pod):
-            named = re.fullmatch(_OFFICIAL_IMAGE, pod.image)
+            named = re.fullmatch(_OFFICIAL_IMAGE, pod.image or "")
             if wanted and named and named[1] != wanted and pod.executable in ("python", "python3"):
                 raise GangflowError(
                     f"The function is pickled by Python {wanted}, and the image {pod.image} has Python {named[1]}. "
@@ -80,6 +80,8 @@ class CallRun(ScriptRun):
     def __init__(self, script: Script, settings: Settings, address: StoreAddress, call: CallRequest) -> None:
         self._call = call
         words = [f"{name}={text}" for name, text in call["arguments"].items()]
+        if script.name is None:
+            script = script._replace(name=call["function"][:60] if call["function"].strip("_") else "call")
         super().__init__(script._replace(command=[call["function"], *words]), settings, address)
 
     def sending(self) -> "Sending":
@@ -95,7 +97,7 @@ class CallRun(ScriptRun):
         path = self._call["pickle"]
         with listener.progress("Sending the function and its arguments", os.path.getsize(path)) as advance:
             pickle = blobs.write(_read(path, advance))
-        call: Call = {
+        call: CallSpec = {
             "pickle": pickle,
             "cloudpickle": _store_cloudpickle(blobs),
             "python": self._call["python"],
