@@ -41,7 +41,7 @@ def of_attempt(records: RunRecords, run: Run, place: TaskId, attempt: Attempt) -
         if place.rank == 0:
             rows["internal_task_type"] = "control_task"
     if indices:
-        steps = _split_steps(run["graph"])[place.step]
+        steps = [run["graph"]["steps"][split]["next"][0] for split in enclosing_splits(run["graph"])[place.step]]
         rows["foreach-execution-path"] = ",".join(
             f"{step}:{index}" for step, index in zip(steps, indices, strict=False)
         )
@@ -72,12 +72,13 @@ def _nodes(attempt: Attempt) -> int:
     return len({member.get("kubernetes-pod-id", rank) for rank, member in enumerate(members)})
 
 
-def _split_steps(graph: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Return, by step, the first step inside each foreach or gang that encloses it."""
-    stacks: dict[str, list[str]] = {graph["start"]: []}
+def enclosing_splits(graph: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Return, by step, the step that opens each foreach or gang around it, the outermost first."""
+    stacks: dict[str, list[str]] = {}
     for name, node in graph["steps"].items():  # each comes after those that lead to it
+        stacks.setdefault(name, [])
         for target in node["next"]:
-            opened = {"foreach": [target], "gang": [target], "branch": [""]}.get(node["transition"], [])
+            opened = {"foreach": [name], "gang": [name], "branch": [""]}.get(node["transition"], [])
             stack = stacks[name] + opened  # a branch has a nameless entry, for its join to take off
             stacks.setdefault(target, stack[:-1] if graph["steps"][target]["is_join"] else stack)
     return {name: list(filter(None, stack)) for name, stack in stacks.items()}

@@ -3,22 +3,20 @@
 The work is bounded by the text's length, however large the value is. No code of the user's is called.
 """
 
-import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from gangflow.core import redaction
+from gangflow.core.masking import Masker, names_a_credential
+from gangflow.core.records import MASK
 
 LONGEST = 200  # characters
-_MASK = redaction.MASK.decode()
 _CUT = "…"
-_BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}"}
-_LOOKED_AT = 2000  # characters of a string; a credential that the cut would split is still seen whole
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}"}
+_LOOKED_AT = 1000  # characters of a string; a credential that the cut would split is still seen whole
 _MOST_BITS = 600  # of a whole number that is written out
 _SHOWN_AS_TEXT = ("datetime", "decimal", "fractions", "pathlib", "uuid")  # modules
-_CREDENTIAL_NAME = r"(?i)(password|passwd|passphrase|secret|token|credentials?|(api|access|secret|private)[-_]?key)$"
-_URL_PASSWORD = r"(://[^/\s:@]*:)[^/\s]+@"
 
 
 def preview(name: str, value: object) -> str | None:
@@ -34,15 +32,15 @@ def preview(name: str, value: object) -> str | None:
     return text if len(text) <= LONGEST else text[: LONGEST - 1] + _CUT
 
 
-def _named(name: object, value: object) -> Iterator[str]:
-    is_credential = type(name) is str and re.search(_CREDENTIAL_NAME, name[-LONGEST:])
-    if is_credential and value is not None and type(value) is not bool:
-        yield _MASK
+def _named(key: object, value: object) -> Iterator[str]:
+    name = key[-LONGEST:] if type(key) is str else ""
+    if names_a_credential(name) and value is not None and type(value) is not bool:
+        yield MASK
     else:
-        yield from _pieces(value)
+        yield from _pieces(value, name)
 
 
-def _pieces(value: Any) -> Iterator[str]:
+def _pieces(value: Any, name: str = "") -> Iterator[str]:
     """Yield the text bit by bit. Every level yields before it descends, so the caller's limit also ends a cycle."""
     kind = type(value)
     if issubclass(kind, dict):  # as a config is
@@ -59,24 +57,23 @@ def _pieces(value: Any) -> Iterator[str]:
         yield _BRACKETS[kind][0]
         for position, item in enumerate(_in_order(value)):
             yield ", " if position else ""
-            yield from _pieces(item)
+            yield from _pieces(item, name)
         yield ",)" if kind is tuple and len(value) == 1 else _BRACKETS[kind][1]
     else:
-        yield _scalar(value) or f"<{kind.__name__}>"
+        yield _scalar(value, name) or f"<{kind.__name__}>"
 
 
-def _in_order(items: Any) -> Iterable[object]:
+def _in_order(items: Collection[object]) -> Iterable[object]:
     """Sort a small set, whose order would differ between processes."""
     if type(items) in (set, frozenset) and len(items) <= LONGEST:
         return sorted(items, key=lambda item: _scalar(item) or "")
-    return iter(items)
+    return items
 
 
-def _scalar(value: Any) -> str | None:
+def _scalar(value: Any, name: str = "") -> str | None:
     kind = type(value)
     if kind is str:
-        text = redaction.without_url_queries(value[:_LOOKED_AT])
-        return repr(re.sub(_URL_PASSWORD, rf"\1{_MASK}@", text))
+        return repr(Masker({}).text(value[:_LOOKED_AT], [], "", name))
     if kind is int:
         return repr(value) if value.bit_length() <= _MOST_BITS else None
     if value is None or kind in (bool, float, complex):

@@ -7,7 +7,26 @@ from gangflow.cli.web.pages import Pages
 from gangflow.cli.web.server import Server
 from support.project import TOOL
 
+from .chromium import chromium
 from .site import Site
+
+
+@pytest.fixture(scope="module")  # and no longer: it keeps an event loop running in this thread
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def page(browser):
+    """It must end with no error in its console, where a breach of its policy would show."""
+    with browser.new_context() as context:
+        context.set_default_timeout(120_000)
+        page, errors = context.new_page(), []
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+        assert not errors
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import re
 from client.stored_runs import add_run
 
 from gangflow.store import logs
+from gangflow.store.blobs import Blobs
 from gangflow.store.logs.writer import LogWriter
 from gangflow.store.runs import new_verdict
 
@@ -76,7 +77,13 @@ def add_foreach(store, width, state="succeeded"):
         "work": {"transition": "end", "next": [], "is_join": False, "doc": ""},
     }
     records = add_run(store, 1000, state=None, graph={"steps": steps})
-    add_attempt(records, "start", 1000, 1, result={"artifacts": {}, "splits": [None] * width})
+    add_attempt(
+        records,
+        "start",
+        1000,
+        1,
+        result={"artifacts": {}, "splits": [Blobs(store).dump(n, "items") for n in range(width)]},
+    )
     add_attempt(records, "work-7", 1001, 1, cause={"kind": "exit_code", "message": "it exited with code 1"})
     for n in range(width):
         add_attempt(records, f"work-{n}", 1002 + n // 10 * 2, 20 if n == width - 1 else 2, attempt=int(n == 7))
@@ -90,3 +97,8 @@ def add_output(records, task_id, pieces, attempt=0):
     for texts in pieces:
         writer.append(logs.encode((1000, "stdout", text) for text in texts))
     return writer
+
+
+def add_with_parameters(store, time, **values):
+    constants = {name: Blobs(store).dump(value, name) for name, value in values.items()}
+    return add_run(store, time, state="failed", parameter_names=list(values), constants=constants)

@@ -1,41 +1,13 @@
 """The pages as a browser sees them."""
 
-import shutil
-
 import pytest
 from client.stored_runs import CountingStore, add_run
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from support.flows import gang, single
 from support.metrics import add_training
 
 from .site import add_foreach, add_output
-
-FLAGS = (
-    "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update "
-    "--disable-sync"
-)
-expect.set_options(timeout=120_000)
-
-
-@pytest.fixture(scope="module")  # and no longer: it keeps an event loop running in this thread
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH")
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=FLAGS.split())
-
-
-@pytest.fixture
-def page(browser):
-    """It must end with no error in its console, where a breach of its policy would show."""
-    with browser.new_context() as context:
-        context.set_default_timeout(120_000)
-        page, errors = context.new_page(), []
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-        assert not errors
 
 
 def test_a_run_is_followed_live_and_shows_its_restart_and_its_straggler(project, ui, page):
@@ -108,9 +80,10 @@ def test_users_text_stays_text_and_a_card_is_sandboxed(project, ui, page):
 
     card = page.frame_locator("iframe")
     expect(card.get_by_role("heading", name="Results")).to_be_visible()
-    assert page.evaluate("document.querySelector('iframe').contentDocument") is None  # it has an origin of its own
+    has_no_scripts = "matchMedia('(scripting: none)').matches"
+    assert page.frames[1].evaluate(has_no_scripts) and not page.evaluate(has_no_scripts)
     page.goto(site.url + page.locator("iframe").get_attribute("src"))
-    assert page.evaluate("window.origin") == "null"
+    assert page.evaluate(has_no_scripts)
     assert all(url.startswith((run, f"{site.url}/static/")) or url == f"{site.url}/" for url in asked), asked
 
 

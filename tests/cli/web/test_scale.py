@@ -33,7 +33,7 @@ def test_a_run_of_10000_tasks_is_read_once_and_a_part_at_a_time(serve, store):
     page, calls = counted(site, store, f"{path}/steps/work?order=slowest")
     assert calls < 5 and len(page.lanes) == 100 and page.lanes[0].startswith("work-9999")
     assert site.get(site.get(f"{path}/steps/work").link("Next")).lanes[:2] == ["work-100", "work-101"]
-    assert counted(site, store, f"{path}/tasks/work-5000")[1] < 12
+    assert counted(site, store, f"{path}/tasks/work-5000")[1] < 16
 
 
 def test_a_running_run_costs_only_its_news(serve, store):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 SIZE = 2000
 COLOURS = 8
+STYLES = 2 * COLOURS  # the colours, and then the same ones dashed
 _LARGEST = 1e300  # so that no difference overflows
 _TICKS = 5
 _DOTTED = 24  # points, up to which each is drawn
@@ -31,7 +32,7 @@ class Line(NamedTuple):
     """One line. Several may have one label."""
 
     label: str
-    colour: int | None  # below `COLOURS`; None is grey
+    colour: int | None  # below `STYLES`; None is grey
     spots: list[Spot]
     is_faded: bool = False
 

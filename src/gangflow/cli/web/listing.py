@@ -14,7 +14,7 @@ from gangflow.store.runs import RunRecords
 _FRESH_SECONDS = 10.0
 STATES = ("running", "waiting", "succeeded", "failed", "stopped", "lost")
 _SHOWN = 50
-_SEARCHED = 500
+_SEARCHED = 500  # runs, for one page
 
 
 class Owners:
@@ -29,9 +29,6 @@ class Owners:
             is_lost = has_lost_owner(records)
             self._answers[str(records)] = time.monotonic() + _FRESH_SECONDS, is_lost
         return is_lost
-
-
-# runs, for one page
 
 
 class Entry(NamedTuple):
@@ -73,8 +70,26 @@ class Listing(NamedTuple):
     older: int | None  # how many runs to skip for the next page
 
 
-def search(store: Store, owners: Owners, flow: str, tag: str, state: str, skip: int) -> Listing:
-    """Return the matching runs after the first `skip` candidates. An empty filter matches all."""
+class Filter(NamedTuple):
+    """What the listed runs must have. An empty field matches all."""
+
+    flow: str
+    state: str
+    tag: str  # a whole one
+    text: str  # each of its words is part of a run's name, id, user or tags, in any case
+
+    def matches(self, entry: Entry) -> bool:
+        system_tags = entry.run["system_tags"]
+        if self.state not in ("", entry.state) or self.tag not in ("", *entry.tags, *system_tags):
+            return False
+        own = " ".join([str(entry.records), entry.run["user"], *entry.tags]).casefold()
+        # Every run has system tags with words such as "flow" and "dev", so those count only for KEY:VALUE.
+        with_system_tags = " ".join([own, *system_tags]).casefold()
+        return all(word in (with_system_tags if ":" in word else own) for word in self.text.casefold().split())
+
+
+def search(store: Store, owners: Owners, wanted: Filter, skip: int) -> Listing:
+    """Return the matching runs after the first `skip` candidates."""
 
     def read(records: RunRecords) -> Entry | None:
         try:
@@ -83,18 +98,17 @@ def search(store: Store, owners: Owners, flow: str, tag: str, state: str, skip: 
             problems.append(str(error))
             return None
 
-    def matches(entry: Entry) -> bool:
-        return state in ("", entry.state) and tag in ("", *entry.tags, *entry.run["system_tags"])
-
-    if state in ("running", "waiting", "lost"):
-        candidates = lookup.unended(store, flow)
+    if wanted.state in ("running", "waiting", "lost"):
+        candidates = lookup.unended(store, wanted.flow)
     else:
-        candidates = runs.candidates(store, flow, [tag] if tag else [])
+        candidates = runs.candidates(store, wanted.flow, [wanted.tag] if wanted.tag else [])
+    # A whole id is found at once, however old its run is.
+    candidates.sort(key=lambda records: wanted.text not in (records.id, str(records)))
     found: list[Entry] = []
     problems: list[str] = []
     last = min(skip + _SEARCHED, len(candidates))
     while skip < last and len(found) < _SHOWN:
         batch = candidates[skip : min(skip + max(_SHOWN - len(found), fetching.AT_ONCE), last)]
-        found += filter(matches, filter(None, fetching.each(store, read, batch)))
+        found += filter(wanted.matches, filter(None, fetching.each(store, read, batch)))
         skip += len(batch)
     return Listing(found, problems, skip if skip < len(candidates) else None)

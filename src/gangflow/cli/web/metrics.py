@@ -105,7 +105,7 @@ class TaskCharts:
         columns = {f"Last {name}": _cells({it.rank: it.data.last for it in own[name]}, name) for name in shared}
         for name in RESOURCE_UNITS:
             if own.get(name):
-                columns[_title(name)] = _cells({it.rank: it.data.mean() for it in own[name]}, name)
+                columns[title_of(name)] = _cells({it.rank: it.data.mean() for it in own[name]}, name)
         return columns
 
     def _chart(self, name: str) -> Chart:
@@ -125,7 +125,7 @@ class TaskCharts:
         text = functools.partial(value_text, name=name)
         up = Axis(text, has_zero=is_resource, is_logarithmic=self._is_logarithmic and not is_resource)
         newest = min(reversed(series), key=lambda each: (each.rank not in self.colours, each.rank))
-        return Chart(_title(name), text(newest.data.last), lines, self._restarts(series, is_by_time), across, up)
+        return Chart(title_of(name), text(newest.data.last), lines, self._restarts(series, is_by_time), across, up)
 
     def _shown_ranks(self, series: list[Series[Curve]]) -> set[int]:
         """Return the ranks in colour, and of the others those with the lowest and the highest means."""
@@ -147,7 +147,8 @@ class TaskCharts:
         return marks
 
 
-def _title(name: str) -> str:
+def title_of(name: str) -> str:
+    """Return a metric's heading. A resource's is in words."""
     if name not in RESOURCE_UNITS:
         return name
     first, *rest = name.partition("/")[2].split("_")

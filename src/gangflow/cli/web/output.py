@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gangflow.core.events import Line, overwritten
 from gangflow.store import fetching
 from gangflow.store.base import Store
-from gangflow.store.logs import Log, Span, batches
+from gangflow.store.logs import Log, Span, batches, check
 
 LINES = 400
 _LONGEST = 1000
@@ -77,6 +77,7 @@ class Cache:
                 self._pieces.move_to_end((key, version))
                 return self._pieces[key, version]
         data = store.get(key)
+        check(key, data or b"")
         with self._lock:
             if data is not None and (key, version) not in self._pieces:
                 self._pieces[key, version] = data

@@ -8,7 +8,8 @@ from typing import Any
 from gangflow.cards.reading import cards_of
 from gangflow.cli.terminal import training
 from gangflow.cli.terminal.text import parse_ranks
-from gangflow.cli.web import listing, output
+from gangflow.cli.web import comparison, labels, listing, output
+from gangflow.cli.web.inputs import Inputs
 from gangflow.cli.web.listing import Entry, Owners
 from gangflow.cli.web.metrics import TaskCharts
 from gangflow.cli.web.progress import Progress, Snapshot, Task, graph_of, step_of
@@ -21,7 +22,7 @@ from gangflow.core.records import Run
 from gangflow.core.task_ids import rank_task_id, sort_key, split_task_id
 from gangflow.gang.durable import reading
 from gangflow.runner import goodput
-from gangflow.store import fetching, logs
+from gangflow.store import description, fetching, logs
 from gangflow.store.base import Store, is_name
 from gangflow.store.metrics.reading import TaskMetrics, tasks_with_metrics
 from gangflow.store.runs import RunRecords, flow_names
@@ -38,6 +39,8 @@ class Pages:
         self._store = store
         self._templates = templates()
         self._owners = Owners()
+        self._comparisons = comparison.Comparisons(store)
+        self._inputs = functools.lru_cache(_REMEMBERED_RUNS)(self._new_inputs)
         self._progress = functools.lru_cache(_REMEMBERED_RUNS)(self._new_progress)
         self._log_cache = output.Cache()
 
@@ -47,9 +50,37 @@ class Pages:
         state = request.choice("state", listing.STATES)
         if flow and flow not in flows:
             raise NotFound(f"The store has no flow, script or manifest '{flow}'.")
-        tag = request.text("tag").strip()
-        found = listing.search(self._store, self._owners, flow, tag, state, request.number("skip") or 0)
-        return self.draw("runs", request=request, found=found, flows=flows, states=listing.STATES)
+        wanted = listing.Filter(flow, state, request.text("tag").strip(), request.text("q").strip())
+        found = listing.search(self._store, self._owners, wanted, request.number("skip") or 0)
+        return self.draw(
+            "runs",
+            request=request,
+            wanted=wanted,
+            found=found,
+            labels=labels.of_runs([entry.run for entry in found.entries]),
+            flows=flows,
+            states=listing.STATES,
+            most_compared=comparison.MOST_RUNS,
+        )
+
+    def named(self, request: Request, name: str) -> str:
+        """Draw the runs of that name, or the run with that id."""
+        flows = flow_names(self._store)
+        if name in flows:
+            return self.runs(Request(request.link(flow=name).replace(request.path, "/", 1)))
+        for flow in flows:
+            if is_name(name) and RunRecords(self._store, flow, name).run_record.exists():
+                return self.run(Request(link("runs", flow, name)), flow, name)
+        raise NotFound(f"The store has no run with the name or the id '{name}'.")
+
+    def compare(self, request: Request) -> str:
+        named = [name.partition("/") for name in comparison.chosen(request)]
+        entries = fetching.each(self._store, lambda parts: self._entry(parts[0], parts[2]), named)
+        return self.draw("compare", request=request, **self._comparisons.of(request, entries))
+
+    def record(self, request: Request, flow: str, run: str) -> str:
+        entry = self._entry(flow, run)
+        return self._draw_run("record", request, entry, rows=description.describe(entry.records, entry.run))
 
     def run(self, request: Request, flow: str, run: str) -> str:
         entry = self._entry(flow, run)
@@ -68,7 +99,7 @@ class Pages:
             goodputs={} if unread else _goodputs(entry.records, steps),
             timeline=timeline,
             groups=[timeline.group(step, each) for step, each in steps.items() if each],
-            parameters={name: entry.run["constants"][name] for name in _stored_parameters(entry.run)},
+            parameters=description.parameters_of(entry.run),
         )
 
     def step(self, request: Request, flow: str, run: str, step: str) -> str:
@@ -99,6 +130,7 @@ class Pages:
             goodputs=_goodputs(entry.records, {name: [task]}),
             attempt=attempt,
             rank=rank,
+            inputs=self._inputs(flow, run, entry.run["time"]).of(name),
             has_metrics=bool(self._store.folders(f"{attempt.records.metric_points_folder}/{name}")),
             timeline=timeline,
             artifacts=_artifacts(entry.run, attempt, rank or 0),
@@ -153,6 +185,11 @@ class Pages:
         records = RunRecords(self._store, flow, run)
         return Progress(records, records.run())
 
+    def _new_inputs(self, flow: str, run: str, began: float) -> Inputs:
+        """`began` is part of the cache's key, as for `_new_progress`."""
+        records = RunRecords(self._store, flow, run)
+        return Inputs(records, records.run())
+
     def _snapshot(self, entry: Entry) -> Snapshot:
         return self._progress(entry.records.flow, entry.records.id, entry.run["time"]).advance(bool(entry.end))
 
@@ -186,10 +223,6 @@ def _blamed(entry: Entry, tasks: list[Task]) -> str | None:
     name = entry.end["report"]["task"] if entry.end and entry.end["report"] else ""
     names = [name, name.rpartition("-")[0]] if entry.run["kind"] == "manifest" else [name]
     return max((task.id for task in tasks if task.id in names), default=None)
-
-
-def _stored_parameters(run: Run) -> list[str]:
-    return [name for name in run["parameter_names"] if name in run["constants"]]
 
 
 def _paged(request: Request, lanes: list[Lane]) -> dict[str, Any]:

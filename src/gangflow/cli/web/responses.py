@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, quote, urlencode
 import jinja2
 
 from gangflow.cli.terminal import goodput, report, text
-from gangflow.cli.web import charts
+from gangflow.cli.web import charts, labels
 from gangflow.cli.web.progress import shown_state
 from gangflow.core.values import size_text
 from gangflow.exception import GangflowError
@@ -28,10 +28,15 @@ class Request:
     def __init__(self, target: str) -> None:
         path, _, query = target.partition("?")
         self.path = path.rstrip("/") or "/"
-        self._fields = dict(parse_qsl(query, keep_blank_values=True))
+        self._pairs = parse_qsl(query, keep_blank_values=True)
+        self._fields = dict(self._pairs)
 
     def text(self, name: str, default: str = "") -> str:
         return self._fields.get(name, default)
+
+    def texts(self, name: str) -> list[str]:
+        """Return the different values of a field that may be repeated."""
+        return list(dict.fromkeys(value for key, value in self._pairs if key == name))
 
     def choice(self, name: str, allowed: Collection[str]) -> str:
         value = self.text(name)
@@ -74,6 +79,7 @@ def templates() -> jinja2.Environment:
     environment.filters |= {"ending": report.ending, "headline": report.headline}  # as a terminal words them
     environment.filters |= {"seconds": text.duration, "size": size_text}
     environment.filters |= {"tick": _tick, "clock": _clock, "commas": "{:,}".format}
+    environment.filters |= {"given": labels.whole}
     environment.filters |= {"share": goodput.share, "costs": goodput.costs}
     environment.globals |= {"link": link, "shown_state": shown_state, "PARTS": PARTS, "CHART_SIZE": charts.SIZE}
     return environment

@@ -7,6 +7,7 @@ import secrets
 import socket
 import socketserver
 import sys
+import traceback
 from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -16,6 +17,7 @@ from urllib.parse import unquote
 
 from gangflow.cli.web.pages import Pages
 from gangflow.cli.web.responses import BadRequest, NotFound, Request
+from gangflow.core import debug
 from gangflow.core.debug import ignoring
 from gangflow.exception import GangflowError
 
@@ -27,10 +29,11 @@ _PAGE_POLICY = (
     f"{_NOTHING}; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; frame-src 'self'; "
     "form-action 'self'; frame-ancestors 'none'"
 )
-# Also when it is opened outside its frame.
+# Also when it is opened outside its frame. It keeps its origin, so that a page can keep its scroll position. That gives
+# the card nothing, as long as it can run no script and make no request.
 _CARD_POLICY = (
     f"{_NOTHING}; img-src data:; style-src 'unsafe-inline'; form-action 'none'; frame-ancestors 'self'; "
-    "sandbox allow-popups allow-popups-to-escape-sandbox"
+    "sandbox allow-same-origin allow-popups allow-popups-to-escape-sandbox"
 )
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -43,14 +46,18 @@ _STATIC = {f"/static/{file.name}": file for file in (resources.files("gangflow.c
 _NOT_YOURS = "These pages are only for the user who started gangflow ui. Open the address with its token.\n"
 _RUN = "/runs/([^/]+)/([^/]+)"
 _ROUTES: dict[str, Callable[..., str]] = {
-    "/": Pages.runs,
+    "/|/runs": Pages.runs,
+    "/runs/([^/]+)": Pages.named,
+    "/compare": Pages.compare,
     _RUN: Pages.run,
+    f"{_RUN}/record": Pages.record,
     f"{_RUN}/logs": Pages.logs,
     f"{_RUN}/metrics": Pages.metrics,
     f"{_RUN}/steps/([^/]+)": Pages.step,
     f"{_RUN}/tasks/([^/]+)": Pages.task,
     f"{_RUN}/tasks/([^/]+)/cards/([^/]+)": Pages.card,
 }
+_LONGEST_ERROR = 500  # characters
 _SOCKETS = "/proc/net/tcp"
 _MAPPED_SOCKETS = "/proc/net/tcp6"  # a client's IPv6 socket may connect to an IPv4 address too
 Address = tuple[str, int]
@@ -83,7 +90,15 @@ def answer(pages: Pages, host: str, target: str) -> Reply:
     except GangflowError as error:
         statuses = {NotFound: HTTPStatus.NOT_FOUND, BadRequest: HTTPStatus.BAD_REQUEST}
         status = statuses.get(type(error), HTTPStatus.BAD_GATEWAY)
-        return Reply(pages.draw("error", status=status, message=str(error)), status)
+        return _error_page(pages, status, str(error))
+    except Exception as error:  # a record or a log may be damaged in any way
+        debug.log("%s failed:\n%s", request.path, traceback.format_exc())
+        message = f"Something that it shows may be damaged in the store ({type(error).__name__}: {error})."
+        return _error_page(pages, HTTPStatus.INTERNAL_SERVER_ERROR, message[:_LONGEST_ERROR])
+
+
+def _error_page(pages: Pages, status: HTTPStatus, message: str) -> Reply:
+    return Reply(pages.draw("error", status=status, message=message), status)
 
 
 class Server(socketserver.ThreadingTCPServer):

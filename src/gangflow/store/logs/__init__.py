@@ -26,6 +26,7 @@ from typing import NamedTuple
 
 from gangflow.core import debug
 from gangflow.core.events import Line
+from gangflow.exception import StoreError
 from gangflow.store.runs import RunRecords
 
 _ARCHIVE_FOLDER = 64 << 20  # more than any piece holds
@@ -61,10 +62,19 @@ class Batch(NamedTuple):
     @property
     def time(self) -> float:
         """The batch's time, read without parsing its lines."""
-        return float(self.data[2 : self.data.index(b",")])
+        try:
+            return float(self.data[2 : self.data.index(b",")])
+        except ValueError:
+            raise self._damaged() from None
 
     def lines(self) -> list[Line]:
-        return [(moment, stream, text) for moment, stream, text in json.loads(self.data.decode())]
+        try:
+            return [(moment, stream, text) for moment, stream, text in json.loads(self.data.decode())]
+        except (ValueError, TypeError):
+            raise self._damaged() from None
+
+    def _damaged(self) -> StoreError:
+        return StoreError(f"A log in the store is damaged at its byte {self.offset:,}. Choose another task or rank.")
 
 
 class Log:
@@ -271,6 +281,13 @@ def batches(data: bytes, offset: int) -> Iterator[Batch]:
             yield Batch(offset + start, data[start:end])
         start = end
         end = data.find(b"\n", start) + 1
+
+
+def check(key: str, piece: bytes) -> None:
+    """Raise if a stored piece has been cut short or overwritten. `batches` would pass over such parts."""
+    is_cut = piece[-1:] not in (b"", b"\n")
+    if is_cut or any(line.strip() and not line.startswith(b"[[") for line in piece.split(b"\n")):
+        raise StoreError(f"The log {key} in the store is damaged. Delete that file to see the rest.")
 
 
 def blank(size: int) -> bytes:
