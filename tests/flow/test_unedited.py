@@ -55,7 +55,7 @@ def test_the_flows_own_commands_and_options(project, flow):
     assert "is valid" in project.launch("flow.py", *idle, "check").wait().stdout
     assert project.launch("flow.py", "--datastore", "local", "--quiet", "run", "--alpha=2").wait().result[0] == 2
     assert project.launch("flow.py", "--datastore=local", "--alpha=4").wait().result[0] == 4
-    assert "Resume: gangflow run flow.py resume" in project.launch("flow.py", "--alpha", 0).wait(1).stderr
+    assert "Resume: gangflow resume " in project.launch("flow.py", "--alpha", 0).wait(1).stderr
     assert project.launch("--keep-warm", "1m", "flow.py").wait().result[0] == 1
     assert "command 'airflow'. Use `argo-workflows`" in project.launch("flow.py", "airflow", "create").wait(2).stderr
     assert "--nodes is for a script" in project.launch("--nodes", 2, "flow.py").wait(1).stderr

@@ -25,7 +25,7 @@ def test_the_parts_of_a_fault():
     assert found.faults == [Fault("train", 0, "node_lost", noticing=20, replacing=20, starting=3, redoing=6)]
     lost = {"waiting": 5, "starting": 7, "saving": 1, "noticing": 20, "replacing": 20, "redoing": 6, "unknown": 0}
     assert found.as_json()["seconds"] == {"whole": 150, "trained": 91, **lost}
-    assert lines("train", found) == [
+    assert lines("train", found, "") == [
         "Goodput of train: 61% of 2m30s.",
         "  Fault                 Noticing  Replacing  Starting  Redoing",
         "  attempt 1, node lost     20.0s      20.0s     3.00s    6.00s",
@@ -41,7 +41,7 @@ def test_a_save_on_being_stopped_leaves_nothing_to_redo_and_a_repeated_one_saves
 def test_what_cannot_be_known_has_no_figure():
     unsaved = of_task("t", [attempt("exception", 0, 31, noticed=31), attempt(None, 39, 61)])
     assert unsaved.faults[0].redoing is None and (unsaved.share, unsaved.share_at_most) == pytest.approx((0.6, 0.9))
-    assert lines("t", unsaved)[0].startswith("Goodput of t: 60% to 90% of 1m40s. No checkpoint was seen")
+    assert lines("t", unsaved, "")[0].startswith("Goodput of t: 60% to 90% of 1m40s. No checkpoint was seen")
     leaderless = of_task("t", [attempt("node_lost", 1000, 60, saves=(14, 54, 10)), DONE]).faults[0]
     assert (leaderless.noticing, leaderless.replacing) == (None, 40)
     final = of_task("t", [FAILED]).faults[0]

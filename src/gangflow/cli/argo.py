@@ -17,6 +17,7 @@ from gangflow.deploy.argo import manage
 from gangflow.deploy.argo.target import ArgoTarget
 from gangflow.exception import GangflowError
 from gangflow.flow.config import ConfigValue
+from gangflow.store.commands import on_run
 
 
 class Template(NamedTuple):
@@ -94,7 +95,7 @@ def trigger(context: click.Context, /, **options: Any) -> None:
             given.append(manage.Given(option.attribute, option.opts[0], value))
     records = asyncio.run(manage.trigger(invocation, template.name, given))
     announce(records, invocation, options)
-    click.echo(f"Run {records} is triggered. Follow it with `gangflow attach {records}`.", err=True)
+    click.echo(f"Run {records} is triggered. Follow it with {on_run(records, 'attach')}.", err=True)
     click.echo(records.id)
 
 

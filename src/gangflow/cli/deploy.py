@@ -29,6 +29,7 @@ from gangflow.exception import GangflowError
 from gangflow.kube.objects import Object
 from gangflow.runner.flow import FlowRun
 from gangflow.runner.script.run import ScriptRun
+from gangflow.store.commands import on_run
 from gangflow.store.runs import RunRecords
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -206,8 +207,8 @@ def detach_script(script_run: ScriptRun, terminal: Terminal) -> None:
 def _detach(records: RunRecords, bundle: Bundle, driver: DriverSpec) -> None:
     early_end = asyncio.run(job.start(records, bundle, driver, _warn))
     if early_end:
-        raise GangflowError(ending(bundle.run, early_end))
-    click.echo(f"Run {records} goes on in the cluster. Follow it with `gangflow attach {records}`.", err=True)
+        raise GangflowError(ending(records.store, bundle.run, early_end))
+    click.echo(f"Run {records} goes on in the cluster. Follow it with {on_run(records, 'attach')}.", err=True)
     click.echo(str(records))
 
 

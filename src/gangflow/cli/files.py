@@ -12,7 +12,8 @@ from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
 from gangflow.gang.durable import copying, reading
 from gangflow.store import lookup
-from gangflow.store.location import locate, open_checked
+from gangflow.store.commands import command
+from gangflow.store.location import locate, open_checked, open_store
 from gangflow.store.runs import RunRecords
 
 
@@ -42,7 +43,9 @@ def cp(source: str, destination: str, **where: Any) -> None:
     """Copy a file or a folder out of a script's run, as `cp -r` would. A file in the way is kept, and named."""
     run, colon, path = source.partition(":")
     if not colon:
-        raise GangflowError(f"Give the run and a path in it, as in {run}:out. `gangflow ls {run}` lists the paths.")
+        store = open_store(locate(Settings.load(), where["datastore"], where["datastore_root"]))
+        listing = command(store, "ls", run)
+        raise GangflowError(f"Give the run and a path in it, as in {run}:out. `{listing}` lists the paths.")
     records = script_run(run, where)
     try:
         copied = copying.copy(records, path, destination, lambda text: click.echo(text, err=True))

@@ -16,6 +16,7 @@ from gangflow.core.task_ids import split_task_id, step_name
 from gangflow.runner import event_log, holds
 from gangflow.runner.api import State, owner_waits, state_of
 from gangflow.store import logs, metrics
+from gangflow.store.commands import on_run
 from gangflow.store.logs.merge import Positions
 from gangflow.store.runs import RunRecords
 
@@ -26,7 +27,10 @@ _FOLDING_SECONDS = 1.5  # each rank stores its lines once a second
 
 def lost(records: RunRecords) -> str:
     """Return the sentence for a run whose launcher is lost."""
-    return f"Run {records} has lost its launcher. `resume` takes it over, and `gangflow stop` ends it."
+    stop = f"{on_run(records, 'stop')} ends it"
+    if records.run()["kind"] == "manifest":
+        return f"Run {records} has lost its launcher. {stop}."
+    return f"Run {records} has lost its launcher. {on_run(records, 'resume')} takes it over, and {stop}."
 
 
 def moment_of(text: str) -> float:

@@ -9,6 +9,8 @@ from gangflow.cli.shared import examples, store_options
 from gangflow.core import values
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError, nearest
+from gangflow.store.base import Store
+from gangflow.store.commands import command
 from gangflow.store.gc import retention
 from gangflow.store.gc.collector import Collector, Plan, Waiting
 from gangflow.store.location import locate, open_checked
@@ -63,7 +65,7 @@ def gc(
         if name in going:
             click.echo(f"{'Would remove' if dry_run else 'Removing'} {name}.")
         else:
-            click.echo(f"Keeping {name}: {_why_kept(name, plan, latest)}.")
+            click.echo(f"Keeping {name}: {_why_kept(store, name, plan, latest)}.")
     for name, count in sorted(plan.named.items()):
         click.echo(f"Keeping the checkpoints of {name} that a remaining run names: {count}.")
     if not dry_run:
@@ -72,17 +74,17 @@ def gc(
     swept = collector.sweep(grace, dry_run)
     click.echo(f"{'Would delete' if dry_run else 'Deleted'} {_amount(len(swept.runs), swept.chunks)} for good.")
     if swept.waiting:
-        click.echo(_when(swept.waiting))
+        click.echo(_when(store, swept.waiting))
 
 
-def _why_kept(name: str, plan: Plan, latest: set[str]) -> str:
+def _why_kept(store: Store, name: str, plan: Plan, latest: set[str]) -> str:
     if name in latest:
         return "it is the newest that succeeded; --latest-too deletes it"
     if name in plan.origins:
         return "a run that stays has resumed it"
     if name in plan.linked:
         return "a link in the store gives it a second name"
-    return "it has not ended; `gangflow stop` ends it"
+    return f"it has not ended; `{command(store, 'stop', name)}` ends it"
 
 
 def _amount(runs: int, chunks: int) -> str:
@@ -93,7 +95,7 @@ def _counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def _when(waiting: list[Waiting]) -> str:
+def _when(store: Store, waiting: list[Waiting]) -> str:
     until = max(each.until for each in waiting)
     busy = sorted({run for each in waiting for run in each.busy})
     conditions = []
@@ -101,4 +103,4 @@ def _when(waiting: list[Waiting]) -> str:
         conditions.append(f"after {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(until))}")
     if busy:
         conditions.append(f"when these runs have ended: {', '.join(busy)}")
-    return f"To free what is set aside, run `gangflow gc` again {', and '.join(conditions) or 'now'}."
+    return f"To free what is set aside, run `{command(store, 'gc')}` again {', and '.join(conditions) or 'now'}."

@@ -15,6 +15,7 @@ from gangflow.exception import GangflowError
 from gangflow.gang.backends import control
 from gangflow.gang.backends.base import Member
 from gangflow.kube.login.prompts import can_read_terminal
+from gangflow.store.commands import on_run
 from gangflow.store.runs import RunRecords
 
 _LOOK_SECONDS = 1.0
@@ -44,7 +45,7 @@ async def _debug(records: RunRecords, task: str | None, rank: int | None) -> int
     console = Console(records, say, rank=rank)
     await first_of(console.serve(until_left=True), _follow(records, console, task, rank))
     if records.end():
-        click.echo(f"Run {records} has ended. `gangflow why {records}` says how.", err=True)
+        click.echo(f"Run {records} has ended. {on_run(records, 'why')} says how.", err=True)
     return 0
 
 

@@ -33,8 +33,9 @@ from gangflow.exception import GangflowError, nearest
 from gangflow.gang.backends import control
 from gangflow.kube.login.prompts import can_read_terminal
 from gangflow.runner import api, goodput, holds
-from gangflow.store import left_nodes, lookup, runs
+from gangflow.store import commands, left_nodes, lookup, runs
 from gangflow.store.base import Store
+from gangflow.store.commands import on_run
 from gangflow.store.location import locate, open_checked
 from gangflow.store.runs import RunRecords
 from gangflow.store.warm import warm_rows
@@ -183,7 +184,7 @@ def why(run: str | None, as_json: bool, **where: Any) -> None:
         print_json({"run": str(records), "state": state.value, **((end and end["report"]) or {}), **more})
         return
     if end:
-        click.echo(report.ending(records.run(), end))
+        click.echo(report.ending(records.store, records.run(), end))
     elif state is api.State.LOST:
         click.echo(lost(records))
     elif holds.of_run(records):
@@ -259,12 +260,12 @@ def attach(run: str, output: Path | None, shown_ranks: str | None, **where: Any)
         else:
             follower.follow()
     except KeyboardInterrupt:
-        click.echo(f"\nRun {records} goes on. `gangflow stop {records}` ends it.", err=True)
+        click.echo(f"\nRun {records} goes on. {on_run(records, 'stop')} ends it.", err=True)
         raise SystemExit(130) from None
     end = records.end()
     if not end:
         raise SystemExit(1)
-    follower.terminal.conclude(end, report.ending(about, end, seconds=end["time"] - about["time"]))
+    follower.terminal.conclude(end, report.ending(records.store, about, end, seconds=end["time"] - about["time"]))
     raise SystemExit(exit_code(about, end))
 
 
@@ -310,7 +311,7 @@ def stop_run(records: RunRecords, settings: Settings) -> None:
     if result.tasks and about["kind"] == "flow":
         text += f" It was running {_some_of(result.tasks)}."
     if result.state is api.State.FAILED:
-        text += f" That has ended its hold, and `gangflow why {records}` says why it has failed."
+        text += f" That has ended its hold, and {on_run(records, 'why')} says why it has failed."
     click.echo(text)
 
 
@@ -383,7 +384,7 @@ def _check_step(records: RunRecords, task: str | None) -> None:
 
 def _refuse_manifest(records: RunRecords) -> None:
     if records.run()["kind"] == "manifest":
-        raise GangflowError(f"Run {records} is a manifest, whose pods have no agent. Use `kubectl exec`.")
+        raise GangflowError(f"Run {records} is a manifest, whose pods have no agent. Enter them with kubectl.")
 
 
 def _running(records: RunRecords, chosen: str | None, with_held: bool = False) -> dict[str, Start]:
@@ -394,5 +395,6 @@ def _running(records: RunRecords, chosen: str | None, with_held: bool = False) -
         attempts |= {task: records.start(task, it["attempt"]).require() for task, it in holds.of_run(records).items()}
     running = {task: start for task, start in attempts.items() if _is_chosen(task, chosen)}
     if not running:
-        raise GangflowError(f"Run {records} has no such task running. `gangflow ps` lists those that are.")
+        listing = commands.command(records.store, "ps")
+        raise GangflowError(f"Run {records} has no such task running. `{listing}` lists those that are.")
     return {task: control.with_contexts(records, start) for task, start in running.items()}

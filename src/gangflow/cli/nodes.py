@@ -6,6 +6,7 @@ from gangflow.cli.shared import examples, json_option, local_time, print_json, s
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
 from gangflow.store import left_nodes
+from gangflow.store.commands import command
 from gangflow.store.location import locate, open_checked
 
 
@@ -17,7 +18,8 @@ def nodes(forget: str | None, as_json: bool, datastore: str | None, datastore_ro
     """List the nodes that runs have left in the last week. New gangs prefer others."""
     store = open_checked(locate(Settings.load(), datastore, datastore_root))
     if forget is not None and not left_nodes.forget(store, forget):
-        raise GangflowError(f"No run has left a node {forget} in the last week. `gangflow nodes` lists those.")
+        listing = command(store, "nodes")
+        raise GangflowError(f"No run has left a node {forget} in the last week. `{listing}` lists those.")
     found = left_nodes.recent(store)
     if as_json:
         print_json(found)

@@ -14,6 +14,7 @@ from gangflow.cli.shared import examples
 from gangflow.client import Step, Task, scope
 from gangflow.exception import GangflowError, nearest
 from gangflow.store import logs as stored_logs
+from gangflow.store.commands import command
 from gangflow.store.logs.scrubbing import erase_failures
 from gangflow.store.runs import RunRecords
 
@@ -28,7 +29,8 @@ def tasks_named(invocation: Invocation, path: str, attempt: int | None = None) -
     store = scope.opened(invocation.store)
     parts = path.removeprefix(f"{flow}/").split("/")
     if len(parts) not in (2, 3) or not all(parts):
-        raise click.UsageError(f"Give RUN/STEP or RUN/STEP/TASK, not '{path}'. `gangflow ps --all` lists the runs.")
+        listing = command(store, "ps", "--all")
+        raise click.UsageError(f"Give RUN/STEP or RUN/STEP/TASK, not '{path}'. `{listing}` lists the runs.")
     pathspec = "/".join([flow, *parts])
     if len(parts) == 3:
         return [Task(pathspec, attempt, False, _store=store)]

@@ -1,7 +1,6 @@
 """Shows a run on the terminal, or prints what `--dry-run` would run."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -56,7 +55,7 @@ def run_in_terminal(
     has_view = workload.run["kind"] != "manifest"
     with terminal if has_view else contextlib.nullcontext():
         end = api.start(workload, TerminalListener(terminal, on_start))
-    terminal.conclude(end, report.ending(workload.run, end, sys.argv[0], time.monotonic() - began))
+    terminal.conclude(end, report.ending(workload.records.store, workload.run, end, time.monotonic() - began))
     return exit_code(workload.run, end)
 
 

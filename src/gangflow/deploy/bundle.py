@@ -80,11 +80,12 @@ class Bundle(NamedTuple):
     def of_script(cls, script_run: "ScriptRun", variables: dict[str, str], listener: "Listener") -> "Bundle":
         """Store a script's code and folders, and return its bundle."""
         from gangflow.gang.envs import pypi  # it imports uv, which most pods that load a bundle lack
+        from gangflow.runner.script.run import output_command
 
         script_run.store(listener)
         notices = script_run.notices
         if script_run.script.output:
-            notices.append(f"`gangflow attach {script_run.records} --output DIR` brings back the output.")
+            notices.append(f"{output_command(script_run.records)} brings back the output.")
         for text in notices:
             listener.emit({"kind": "notice", "text": text})
         wanted = script_run.gang.assignment["program"]["packages"]

@@ -122,7 +122,7 @@ class Driver:
     def _report(self, end: End) -> None:
         """Tell Slack of the end, and store the last events."""
         if self._bundle.slack:
-            self._bundle.slack.tell(str(self._records), end, self._events.emit)
+            self._bundle.slack.tell(self._records, end, self._events.emit)
         self._events.flush()
 
     async def _stop_or_abandon(self, stop: Callable[[], None]) -> None:

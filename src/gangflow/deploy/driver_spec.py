@@ -182,7 +182,8 @@ async def check_accounts(api: Api, needs: Needs, role_command: str, warn: Warn) 
         if missing:
             lacks.append(f"The service account '{name}' in '{api.namespace}' may not: {', '.join(missing)}.")
     if lacks:
-        raise GangflowError("\n".join([*lacks, f"An admin can grant that with: {role_command} | kubectl apply -f -"]))
+        grant_all = f"{role_command} | {api.kubectl('apply', '-f', '-')}"
+        raise GangflowError("\n".join([*lacks, f"An admin can grant that with: {grant_all}"]))
 
 
 async def create_secret(api: Api, boot: Boot, bundle: Bundle, owner: Object) -> None:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from gangflow.core.events import Emit
 from gangflow.core.records import End
+from gangflow.store.commands import on_run
+from gangflow.store.runs import RunRecords
 
 
 class Slack(NamedTuple):
@@ -15,7 +17,7 @@ class Slack(NamedTuple):
     on_success: bool
     on_error: bool
 
-    def tell(self, run: str, end: End, emit: Emit) -> None:
+    def tell(self, run: RunRecords, end: End, emit: Emit) -> None:
         """Post the run's end, if that is wanted. A post that fails is only a notice."""
         is_wanted = self.on_success if end["state"] == "succeeded" else self.on_error
         if not is_wanted:
@@ -33,11 +35,11 @@ class Slack(NamedTuple):
             emit({"kind": "notice", "text": f"Slack could not be told of the run's end: {reason}."})
 
 
-def _message(run: str, end: End) -> str:
+def _message(run: RunRecords, end: End) -> str:
     report = end["report"]
     if report:
         first_line = report["cause"]["message"].partition("\n")[0][:300]
-        return f"Run {run} failed in '{report['step']}': {first_line}\nSee `gangflow why {run}`."
+        return f"Run {run} failed in '{report['step']}': {first_line}\nSee {on_run(run, 'why')}."
     if end["state"] == "stopped":
         return f"Run {run} was stopped."
     return f"Run {run} {end['state']}."

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import shlex
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -57,6 +58,12 @@ class ApiError(GangflowError):
         self.status = status
 
 
+def kubectl(context: str | None, namespace: str | None, *words: str) -> str:
+    """Return a command of kubectl's, quoted for a shell."""
+    where = [*(["--context", context] if context else []), *(["-n", namespace] if namespace else [])]
+    return shlex.join(["kubectl", *where, *words])
+
+
 class Api:
     """The requests to one namespace of one cluster."""
 
@@ -66,6 +73,10 @@ class Api:
         self.namespace = namespace or connection.namespace
         self.patience = 3.0  # seconds; a wrong address must not be waited out like an outage
         self.tell_user = on_outage
+
+    def kubectl(self, *words: str) -> str:
+        """Return a command of kubectl's for this cluster and namespace, quoted for a shell."""
+        return kubectl(self.context, self.namespace, *words)
 
     def outlast_outages(self) -> None:
         """Retry for ever from now on. Call it once the server is known to be the right one."""
@@ -146,7 +157,7 @@ class Api:
             if now() - began + pause > self.patience:
                 raise GangflowError(
                     f"The Kubernetes API server {self.client.server.url} cannot be reached: {trouble}. "
-                    "Check the context, your network and your login with `kubectl version`."
+                    f"Check the context, your network and your login with `{kubectl(self.context, None, 'version')}`."
                 )
             if now() - began > 10:
                 self.tell_user(f"Requests to the Kubernetes API server fail ({trouble}). Trying until they work.")

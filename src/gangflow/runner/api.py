@@ -57,6 +57,10 @@ class Workload(Protocol):
 
     run: Run
 
+    @property
+    def records(self) -> RunRecords:
+        """The run's place in the store, once it is prepared."""
+
     def prepare(self, listener: Listener, resources: contextlib.ExitStack) -> None:
         """Store what the run needs. No event loop exists yet. `resources` is closed after the run."""
 

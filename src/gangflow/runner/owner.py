@@ -12,6 +12,7 @@ from gangflow.kube.api import JOBS, WORKFLOWS, Api, Resource
 from gangflow.kube.config import connect
 from gangflow.kube.objects import Object, is_terminating
 from gangflow.kube.pod_status import is_finished
+from gangflow.store.commands import on_run
 from gangflow.store.runs import RunRecords
 
 
@@ -77,7 +78,7 @@ def refuse_if_driven(records: RunRecords) -> None:
     if not owner.is_gone():
         raise GangflowError(
             f"Run {records} is still driven by {owner}. "
-            f"Follow it with `gangflow attach {records}`, or end it with `gangflow stop {records}`."
+            f"Follow it with {on_run(records, 'attach')}, or end it with {on_run(records, 'stop')}."
         )
 
 

@@ -70,7 +70,7 @@ def report_of(workflow: Object) -> Report:
     attempts = _first_given_up(workflow)
     last = attempts[-1] if attempts else {}
     said = last.get("message") or dig(workflow, "status", "message") or "Argo gives no reason"
-    cause = _timeout_of(workflow) if is_past_deadline(workflow) else _cause_of(said.strip(), name_of(workflow))
+    cause = _timeout_of(workflow) if is_past_deadline(workflow) else _cause_of(said.strip(), workflow)
     return Failed.for_cause(step_of(last), cause, max(len(attempts), 1)).report
 
 
@@ -90,15 +90,17 @@ def _timeout_of(workflow: Object) -> Cause:
     return {
         "kind": "timeout",
         "message": f"the run took longer than its --workflow-timeout of {spec.get('activeDeadlineSeconds')} s",
-        "advice": "Deploy the flow with a longer --workflow-timeout, or go on from this run with `resume`.",
+        "advice": "Deploy the flow with a longer --workflow-timeout, or resume this run.",
     }
 
 
-def _cause_of(said: str, workflow: str) -> Cause:
+def _cause_of(said: str, workflow: Object) -> Cause:
     if said in _TIMED_OUT:
         advice = "Check the driver's image, and the Secrets, claims and placement that all steps share, then resume."
         return {"kind": "start_timeout", "message": "its pod did not start within start_timeout", "advice": advice}
     for kind, pattern in _KINDS.items():
         if re.search(pattern, said):
             return {"kind": kind, "message": said}
-    return {"kind": "agent_lost", "message": said, "advice": f"See `argo logs {workflow}`, mend that, then resume."}
+    namespace = dig(workflow, "metadata", "namespace")
+    logs = f"argo logs -n {namespace} {name_of(workflow)}" if namespace else f"argo logs {name_of(workflow)}"
+    return {"kind": "agent_lost", "message": said, "advice": f"See `{logs}`, mend that, then resume."}

@@ -19,6 +19,7 @@ import time
 from gangflow.core import debug
 from gangflow.core.records import LeaseHolder
 from gangflow.exception import GangflowError
+from gangflow.store.commands import on_run
 from gangflow.store.runs import RunRecords
 
 RENEWAL_SECONDS = 2.0
@@ -50,7 +51,7 @@ class Lease:
         holder = records.leases[records.leases.last_number()].require()
         raise StillDriven(
             f"Run {records} is still driven by process {holder['pid']} on {holder['host']}. "
-            f"Follow it with `gangflow logs -f {records}`, or end it with `gangflow stop {records}`."
+            f"Follow it with {on_run(records, 'logs', '-f')}, or end it with {on_run(records, 'stop')}."
         )
 
     def renew(self, waits_for: str = "") -> bool:

@@ -32,6 +32,7 @@ from gangflow.core.records import End, Ref, Result, Run, Start, Verdict
 from gangflow.exception import GangflowError, StoreError
 from gangflow.store import index
 from gangflow.store.base import Store, is_name
+from gangflow.store.commands import command
 from gangflow.store.folder import FolderStore
 from gangflow.store.records import Record, RecordFolder
 
@@ -526,4 +527,4 @@ def find(store: Store, spec: str) -> RunRecords:
         records = RunRecords(store, name, run_id)
         if flow in ("", name) and is_name(run_id) and records.run_record.read():
             return records
-    raise GangflowError(f"The store has no run '{spec}'. `gangflow ps --all` lists the runs that it has.")
+    raise GangflowError(f"The store has no run '{spec}'. `{command(store, 'ps', '--all')}` lists those that it has.")

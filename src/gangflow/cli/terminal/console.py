@@ -21,6 +21,7 @@ from gangflow.gang.backends import control
 from gangflow.gang.connection import PromptConnection, WatchConnection, heartbeat
 from gangflow.gang.debugger.stops import SILENCE_SECONDS
 from gangflow.kube.login.prompts import can_read_terminal
+from gangflow.store.commands import command
 from gangflow.store.runs import RunRecords
 
 _LEAVE_KEY = b"\x1d"  # Ctrl-]
@@ -33,7 +34,7 @@ _ENDINGS = {
     "released": "It is being stopped.",
     "taken": "Another terminal has taken it over.",
     "lost": "The connection to it is lost.",
-    "left": "It goes on waiting. Come back with: gangflow debug {run}",
+    "left": "It goes on waiting. Come back with: {debug}",
     "yielded": "It is still running, and will prompt again when it stops.",
 }
 
@@ -174,7 +175,7 @@ class Console:
         except GangflowError as error:
             self._say(f"The debugger of {name} is out of reach. {error}")
         if is_shown and ending in _ENDINGS:
-            _tell(terminal, f"[{name}] {_ENDINGS[ending].format(run=self._records)}")
+            _tell(terminal, f"[{name}] {_ENDINGS[ending].format(debug=command(self._records.store, 'debug', self._records))}")
         elif not terminal.is_at_margin:
             terminal.write(b"\r\n")
         return ending

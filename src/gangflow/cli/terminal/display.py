@@ -24,6 +24,7 @@ from gangflow.core.task_ids import name_ranks
 from gangflow.exception import StoreError
 from gangflow.kube.login import prompts
 from gangflow.store import blobs
+from gangflow.store.commands import completed, on_run
 from gangflow.store.runs import RunRecords
 
 if TYPE_CHECKING:
@@ -111,6 +112,8 @@ class Terminal:
         moment = moment or time.time()
         if self._held and self._held.add(event, moment):
             return
+        if self._summary and "text" in event:
+            event = {**event, "text": completed(event["text"], self._records)}
         if self._summary:
             self._summary.hear(event)
         is_in_view = self._live.hear(event, moment) if self._live else False
@@ -186,7 +189,7 @@ class Terminal:
         with ignoring(StoreError):
             for step, goodput in by_step(self._records, summary.restarted).items():
                 if goodput.faults:
-                    found += ["", *lines(step, goodput)]
+                    found += ["", *lines(step, goodput, on_run(self._records, "why", "--json"))]
         return found
 
     def _say_held(self, event: Event, moment: float) -> None:

@@ -7,8 +7,8 @@ from gangflow.runner.goodput import Fault, Goodput
 _FAULTS = 10  # the last of each step
 
 
-def lines(step: str, goodput: Goodput) -> list[str]:
-    """Return a line on the step's share, and a table of its faults."""
+def lines(step: str, goodput: Goodput, listing: str) -> list[str]:
+    """Return a line on the step's share, and a table of its faults. `listing` is the command that has them all."""
     faults = goodput.faults[-_FAULTS:]
     heading = f"Goodput of {step}: {share(goodput)} of {text.duration(goodput.whole)}."
     if goodput.seconds["unknown"]:
@@ -16,7 +16,7 @@ def lines(step: str, goodput: Goodput) -> list[str]:
     rows = [["Fault", "Noticing", "Replacing", "Starting", "Redoing"]]
     rows += [[name(fault), *costs(fault)] for fault in faults]
     more = len(goodput.faults) - len(faults)
-    rest = [f"And {more:,} more, which `gangflow why --json` lists."] if more else []
+    rest = [f"And {more:,} more, which {listing} lists."] if more else []
     return [heading, *(f"  {line}" for line in (*text.aligned(rows), *rest))]
 
 

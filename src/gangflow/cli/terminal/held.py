@@ -6,7 +6,7 @@ import time
 from gangflow.core.events import Event, gap
 
 _MOST_LINES = 10_000
-_WHY = "they came while the debugger had the terminal; try `gangflow logs`"
+_WHY = "they came while the debugger had the terminal; the stored log has them"
 
 
 class HeldEvents:

@@ -1,15 +1,12 @@
 """Words a hold, with the commands that can be pasted into another terminal meanwhile."""
 
-import shlex
 import time
 from typing import Any
-
-import click
-from click.core import ParameterSource
 
 from gangflow.cli.terminal import report
 from gangflow.core.records import Hold, Verdict
 from gangflow.runner.api import Status
+from gangflow.store.commands import command
 from gangflow.store.runs import RunRecords
 
 
@@ -54,23 +51,11 @@ def _heading(records: RunRecords, task: str, hold: Hold) -> str:
 def commands(records: RunRecords, task: str, verdict: Verdict) -> str:
     """Return indented lines that say what can be done with a held task."""
     is_script = records.run()["kind"] == "script"
-    run = shlex.join([str(records), *_store_options()])
+    store = records.store
     rank = verdict["cause"].get("rank", 0) if verdict["cause"] else 0
-    chosen = "" if is_script else f" --task {shlex.quote(task)}"
-    lines = [f"Look inside:      gangflow exec -it {run}{chosen} --rank {rank} -- bash"]
+    chosen = [] if is_script else ["--task", task]
+    lines = [f"Look inside:      {command(store, 'exec', '-it', records, *chosen, '--rank', rank, '--', 'bash')}"]
     if is_script:
-        lines.append(f"Send your edits:  gangflow update {run}")
-    lines.append(f"Let it fail now:  gangflow stop {run}")
+        lines.append(f"Send your edits:  {command(store, 'update', records)}")
+    lines.append(f"Let it fail now:  {command(store, 'stop', records)}")
     return "\n".join(f"  {line}" for line in lines)
-
-
-def _store_options() -> list[str]:
-    """Return the options by which this command was told its store, since the next one needs them too."""
-    context = click.get_current_context(silent=True)
-    words = []
-    while context:
-        for name in ("datastore", "datastore_root"):
-            if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
-                words += [f"--{name.replace('_', '-')}", context.params[name]]
-        context = context.parent
-    return words

@@ -1,30 +1,25 @@
 """Words a run's end. For a failure it says which rank, where, why, and what to do next."""
 
-import os
-import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 
 from gangflow.cli.terminal.text import clock, plain
-from gangflow.core import main_file
 from gangflow.core.causes import COLLECTIVE_FAILURES, Cause
 from gangflow.core.records import Alert, End, Run
 from gangflow.core.task_ids import name_ranks
+from gangflow.store.base import Store
+from gangflow.store.commands import command
 
 # Kinds whose message says more without the exception's type.
 _SELF_EXPLAINING = ("exit_code", "timeout", "store", "data_loader", *COLLECTIVE_FAILURES)
 _FATES = {"stopped": "stopped by gangflow", "peer_lost": "lost the connection to a peer"}
 
 
-def ending(run: Run, end: End, script: str | None = None, seconds: float | None = None) -> str:
-    """Return the text that ends a run. `script` is the flow's file, for the command that resumes it."""
+def ending(store: Store, run: Run, end: End, seconds: float | None = None) -> str:
+    """Return the text that ends a run. It reads nothing from the store, which may be what has failed."""
     name = f"{run['flow']}/{run['id']}"
     is_flow = run["kind"] == "flow"
-    runner = "gangflow run" if main_file.METAFLOW_VARIABLE in os.environ else "python"
-    resume = {
-        "flow": f"{runner} {shlex.quote(script or 'FLOW_FILE')} resume --origin-run-id {run['id']}",
-        "script": f"gangflow run --resume {name}, and the rest as before",
-    }.get(run["kind"])
+    resume = None if run["kind"] == "manifest" else command(store, "resume", name)
     if end["state"] == "succeeded":
         took = f" in {seconds:.1f} s" if seconds is not None else ""
         return f"Run {name} succeeded{took}."
@@ -38,7 +33,7 @@ def ending(run: Run, end: End, script: str | None = None, seconds: float | None 
     attempts = f", after {report['attempts']} attempts" if report["attempts"] > 1 else ""
     task = f" (task {report['task']})" if report["task"] != report["step"] else ""
     where = f" in step '{report['step']}'{task}" if is_flow else ""
-    commands = [*([f"Resume: {resume}"] if resume else []), f"Output: gangflow logs {name}"]
+    commands = [*([f"Resume: {resume}"] if resume else []), f"Output: {command(store, 'logs', name)}"]
     next_steps = "\n  ".join([f"Next: {report['advice']}", *commands])
     about = details(report["cause"], report["bystanders"], report["size"])
     return "\n\n".join([f"Run {name} failed{where}{attempts}.", about, next_steps])

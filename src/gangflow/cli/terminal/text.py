@@ -67,7 +67,7 @@ def _discard(stream: str) -> None:
 @functools.cache
 def _say_once(stream: str, problem: str) -> None:
     if stream == "stdout":
-        write("stderr", f"{problem} The run goes on, and `gangflow logs` prints its stored output.\n")
+        write("stderr", f"{problem} The run goes on, and its output is stored.\n")
 
 
 def _write(stream: str, text: str) -> None:

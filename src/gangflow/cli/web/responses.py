@@ -12,6 +12,7 @@ from gangflow.cli.web.progress import shown_state
 from gangflow.core.values import size_text
 from gangflow.exception import GangflowError
 from gangflow.runner.goodput import PARTS
+from gangflow.store.commands import command
 
 
 class NotFound(GangflowError):
@@ -77,6 +78,7 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"ending": report.ending, "headline": report.headline}  # as a terminal words them
+    environment.filters["command"] = command
     environment.filters |= {"seconds": text.duration, "size": size_text}
     environment.filters |= {"tick": _tick, "clock": _clock, "commas": "{:,}".format}
     environment.filters |= {"given": labels.whole}

@@ -32,7 +32,7 @@ def main(start: PodStart, workflow: str, namespace: str, status: str, *given: st
                 asyncio.run(_start_followers(pod, run))
         finally:
             if pod.bundle.slack and not records.notified.read():
-                pod.bundle.slack.tell(str(records), end, pod.emit)
+                pod.bundle.slack.tell(records, end, pod.emit)
                 records.notified.claim({"time": time.time()})
     return 0
 

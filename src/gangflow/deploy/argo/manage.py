@@ -21,6 +21,7 @@ from gangflow.runner.lifecycle import end_unattended
 from gangflow.runner.owner import connected, is_over
 from gangflow.store.base import Store
 from gangflow.store.blobs import Blobs
+from gangflow.store.commands import command
 from gangflow.store.location import open_checked
 from gangflow.store.runs import RunRecords
 
@@ -134,7 +135,8 @@ async def _workflow(api: Api, flow: LoadedFlow, run_id: str) -> Object:
         raise GangflowError(f"'{run_id}' is not the id of a run on Argo, which is {RUN_PREFIX}<the Workflow's name>.")
     found = await api.get(WORKFLOWS, run_id.removeprefix(RUN_PREFIX))
     if not found:
-        raise GangflowError(f"The namespace '{api.namespace}' has no Workflow for {run_id}. See `gangflow ps --all`.")
+        runs = command(open_checked(flow.store), "ps", "--all")
+        raise GangflowError(f"The namespace '{api.namespace}' has no Workflow for {run_id}. See `{runs}`.")
     its_flow = annotations_of(found).get(FLOW)
     if its_flow != full_name(flow.name, flow.project()):
         raise GangflowError(

@@ -20,7 +20,7 @@ from gangflow.core.events import Line, gap
 TERMINATION_LOG = "/dev/termination-log"
 _ROOM = 8 << 20  # bytes that may wait
 _LONGEST_TERMINATION_MESSAGE = 4000
-_TOO_SLOW = "the container's log did not take them in time; try `gangflow logs`"
+_TOO_SLOW = "the container's log did not take them in time; the stored log has them"
 
 
 class ContainerLog:

@@ -41,7 +41,7 @@ async def stacks(leader: Member) -> dict[str, str]:
         connection.send({"op": "get_stacks"})
         reply = await first_of(connection.receive(), asyncio.sleep(_ANSWER_SECONDS))
     if not reply or reply["op"] != "stacks":
-        raise GangflowError("The gang's leader does not answer. It may just have ended; see `gangflow ps`.")
+        raise GangflowError("The gang's leader does not answer. It may just have ended.")
     return dict(reply["stacks"])
 
 
@@ -68,5 +68,5 @@ def _reaching(member: Member) -> Iterator[Control]:
     except ConnectionError as error:
         raise GangflowError(
             f"The gang cannot be reached ({error}). It may have ended, or that rank's pod may have been lost since its "
-            "last attempt began; see `gangflow ps`."
+            "last attempt began."
         ) from None

@@ -8,6 +8,7 @@ from gangflow.exception import GangflowError
 from gangflow.gang.durable import reading
 from gangflow.gang.durable.layout import Layout
 from gangflow.gang.durable.restore import Restorer, SetAside
+from gangflow.store.commands import on_run
 from gangflow.store.runs import RunRecords
 
 
@@ -22,7 +23,7 @@ def under(entries: Entries, path: str, records: RunRecords) -> Entries:
         return entries
     found = {name: entry for name, entry in entries.items() if name == path or name.startswith(f"{path}/")}
     if not found:
-        raise GangflowError(f"Run {records} has stored nothing at {path}. `gangflow ls {records}` lists what it has.")
+        raise GangflowError(f"Run {records} has stored nothing at {path}. {on_run(records, 'ls')} lists what it has.")
     return found
 
 

@@ -12,6 +12,7 @@ from gangflow.gang.durable import followed, history, others
 from gangflow.gang.durable.layout import Layout
 from gangflow.gang.durable.restore import Restorer, SetAside
 from gangflow.store import snapshots
+from gangflow.store.commands import on_run
 from gangflow.store.cuts import Cuts, Missing, State
 from gangflow.store.runs import RunRecords
 
@@ -119,7 +120,7 @@ def output_paths(records: RunRecords, folder: str) -> dict[str, str]:
     named = records.durable_folders.read() or {"folders": [{"name": "output", "is_output": True}], "where": None}
     outputs = [each["name"] for each in named["folders"] if each["is_output"]]
     if not outputs:
-        raise GangflowError(f"Run {records} was given no --output. `gangflow ls {records}` lists what it has stored.")
+        raise GangflowError(f"Run {records} was given no --output. {on_run(records, 'ls')} lists what it has stored.")
     paths = {}
     for name in outputs:
         below = inside(name) if len(outputs) > 1 else ""

@@ -20,7 +20,7 @@ from gangflow.gang.connection import ChannelToLauncher, RpcClient
 
 _BATCH = 256 << 10
 _RESIGNING_SECONDS = 1.0
-_TOO_FAST = "they came too fast to show; try `gangflow logs`"
+_TOO_FAST = "they came too fast to show; the stored log has them"
 
 # What the channel does not handle by itself.
 LauncherCommand = protocol.Assign | protocol.MemberUp | protocol.MemberDown | protocol.Room | protocol.Halt

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gangflow.core.aio import Background, all_of, first_of
 from gangflow.core.debug import ignoring
 from gangflow.exception import GangflowError
-from gangflow.kube.api import Api
+from gangflow.kube.api import Api, kubectl
 from gangflow.kube.config import connect
 from gangflow.manifests.kind import Network
 from gangflow.manifests.operator import endpoints
@@ -76,9 +76,9 @@ class Operator:
         kinds = self._scope.kinds
         absent = [full_name(kind) for kind in kinds if not await api.serves(served_as(kind))]
         if absent:
+            install = f"gangflow operator manifests --crds-only | {kubectl(api.context, None, 'apply', '-f', '-')}"
             raise GangflowError(
-                f"The cluster has no CRD for {', '.join(absent)}. Install with `gangflow operator manifests "
-                "--crds-only | kubectl apply -f -`, or choose with --kinds."
+                f"The cluster has no CRD for {', '.join(absent)}. Install with `{install}`, or choose with --kinds."
             )
         where = f"the namespace '{api.namespace}'" if api.namespace else "all namespaces"
         needed = [(verb, permission) for permission in self._scope.permissions() for verb in permission.verbs]

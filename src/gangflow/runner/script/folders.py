@@ -14,6 +14,7 @@ from gangflow.exception import GangflowError
 from gangflow.gang.backends import registry
 from gangflow.gang.durable import history, others, reading
 from gangflow.store import lookup, snapshots
+from gangflow.store.commands import on_run
 from gangflow.store.cuts import INLINE, Cuts, State, in_parallel, read_object
 from gangflow.store.runs import RunRecords
 
@@ -78,7 +79,8 @@ class ScriptFolders:
         if self.origin is records and cuts.names():
             return
         if self._script.from_run and not any(state.entries for state in states):
-            raise GangflowError(f"Run {self.origin} has no stored folders to start from. `gangflow ls` shows a run's.")
+            listing = on_run(self.origin, "ls")
+            raise GangflowError(f"Run {self.origin} has no stored folders to start from. {listing} shows its files.")
         verdicts = self.origin.verdicts(self.origin.flow)
         for number, state in enumerate(reversed(states)):
             failures = 0 if self._script.from_run else history.failures_after(state, verdicts)

@@ -23,6 +23,7 @@ from gangflow.runner import launch
 from gangflow.runner.api import Origin
 from gangflow.store import lookup
 from gangflow.store.base import Store
+from gangflow.store.commands import on_run
 from gangflow.store.lease import Lease
 from gangflow.store.runs import RunRecords
 
@@ -91,7 +92,7 @@ def _refuse_if_live(origin: Origin, differences: list[str], settings: Settings) 
         adopt = "" if origin.has_owner else "To adopt it, give the command that it had. "
         raise GangflowError(
             f"Run {records} is still running in pods, and cannot go on as it is with this command:\n{listed}"
-            f"{adopt}To go on from its checkpoints with this command, run `gangflow stop {records}`, then resume."
+            f"{adopt}To go on from its checkpoints with this command, run {on_run(records, 'stop')}, then resume."
         )
 
 

@@ -27,6 +27,7 @@ from gangflow.runner.script import resume, source
 from gangflow.runner.script.folders import ScriptFolders
 from gangflow.runner.script.plan import ScriptPlan
 from gangflow.store import code_versions, tags
+from gangflow.store.commands import on_run
 from gangflow.store.lease import Lease
 from gangflow.store.location import open_checked
 from gangflow.store.runs import RunRecords
@@ -147,6 +148,11 @@ async def _run_gang(launch: Launch, gang: Gang, folders: ScriptFolders | None) -
     launch.emit({"kind": "finished", "task": assignment["task"], "verdict": verdict})
 
 
+def output_command(records: RunRecords) -> str:
+    """Return the command that fetches a run's output into a new folder, for a sentence."""
+    return on_run(records, "attach", "--output", f"{records.flow}-{records.id}-output")
+
+
 class OutputFollower:
     """Keeps folders on this machine up to date with a run's output folders, from a thread."""
 
@@ -168,7 +174,7 @@ class OutputFollower:
         try:
             self._update(has_ended=True)
         except (StoreError, OSError) as error:
-            fix = f"Mend that, and fetch them with `gangflow attach {self._records} --output DIR`"
+            fix = f"Mend that, and fetch them with {output_command(self._records)}"
             raise GangflowError(f"The run's files could not be brought to {self._where}: {error}. {fix}.") from None
         self._say(f"{describe(self._copy.entries)} came back to {self._where}.")
 

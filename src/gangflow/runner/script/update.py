@@ -26,6 +26,7 @@ from gangflow.runner.envs import from_requirements, with_projects
 from gangflow.runner.script.source import digest_of, request_of
 from gangflow.store import included
 from gangflow.store.blobs import Blobs
+from gangflow.store.commands import on_run
 from gangflow.store.cuts import Cuts
 from gangflow.store.runs import RunRecords
 
@@ -134,7 +135,8 @@ class Update:
             )
 
     def _restart(self) -> str:
-        return f"run `gangflow stop {self._records}` and go on from its checkpoints with `--resume {self._records}`."
+        stop = on_run(self._records, "stop")
+        return f"run {stop}, and go on from its checkpoints with {on_run(self._records, 'resume')}."
 
     def _old_digests(self) -> dict[str, str]:
         """Return the files of the gang's code package. A local run may have failed to store one."""
@@ -219,7 +221,7 @@ def _last_version(records: RunRecords) -> CodeVersion:
     """Return the newest version of the run's code, or raise if the run cannot take another."""
     kind = records.run()["kind"]
     if kind != "script":
-        instead = " `resume` runs a flow's present code." if kind == "flow" else ""
+        instead = f" {on_run(records, 'resume')} runs its present code." if kind == "flow" else ""
         raise GangflowError(f"Only a script's run takes an update, and {records} is a {kind}'s.{instead}")
     state = api.state_of(records)
     if state.has_ended or state is api.State.LOST:
@@ -232,7 +234,7 @@ def _last_version(records: RunRecords) -> CodeVersion:
 
 def _not_live(records: RunRecords, state: api.State) -> str:
     how = f"has ended ({state})" if state.has_ended else "has lost its launcher"
-    return f"Run {records} {how}. To go on from it, give its command again with `--resume {records}`."
+    return f"Run {records} {how}. Go on from it with {on_run(records, 'resume')}."
 
 
 def _last_start(records: RunRecords) -> Start | None:

@@ -41,6 +41,7 @@ from gangflow.kube.api import Api, ApiError
 from gangflow.kube.config import connect
 from gangflow.kube.objects import QUEUE_LABEL, Object, labels_of, reference_to
 from gangflow.store import warm
+from gangflow.store.commands import on_run
 
 Place = tuple[str | None, str | None]  # a context and a namespace, as the user gave them
 _CLEAN_UP_SECONDS = 30.0
@@ -164,13 +165,14 @@ class KubernetesBackend:
                     await asyncio.wait_for(clearing, self._grace + _CLEAN_UP_SECONDS)
             except (asyncio.TimeoutError, GangflowError) as error:
                 debug.log("clearing the namespace %s failed: %r", session.api.namespace, error)
-                self._say(f"Pods may be left, as the API server does not answer. Run `gangflow stop {self._records}`.")
+                stop = on_run(self._records, "stop")
+                self._say(f"Pods may be left, as the API server does not answer. Run {stop}.")
             finally:
                 with ignoring(Exception):  # no error of a closing connection may hide the run's outcome
                     await session.close()
         if kept and self._records.run():
             warm.offer(self._records, self._places(), kept)
-            self._say(f"Pods stay warm for your next run. `gangflow stop {self._records}` removes them sooner.")
+            self._say(f"Pods stay warm for your next run. {on_run(self._records, 'stop')} removes them sooner.")
 
     async def _check(self, session: NamespaceSession, samples: list[Gang]) -> None:
         """Check the permissions, choose between JobSets and Jobs, and submit each distinct gang as a dry run."""

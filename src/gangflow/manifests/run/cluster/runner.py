@@ -34,6 +34,7 @@ from gangflow.manifests.run.cluster import roots
 from gangflow.manifests.run.cluster.logs import Follower, PodSecrets
 from gangflow.manifests.run.runner import CannotStart, ManifestRunner
 from gangflow.manifests.run.tracker import placed
+from gangflow.store.commands import on_run
 from gangflow.store.runs import RunRecords
 
 _LOG_SECONDS = 30.0
@@ -170,7 +171,7 @@ class ClusterRunner(ManifestRunner):
         self.is_settled = True
         running = self.tracker.running()
         if running:
-            command = f"kubectl delete -n {self.api.namespace} {self._resource.plural} {name_of(self.root)}"
+            command = self.api.kubectl("delete", self._resource.plural, name_of(self.root))
             names = ", ".join(sorted(map(name_of, running))[:5])
             self.say(f"Still running, as the job's clean-up policy allows: {names}. To end them: {command}")
 
@@ -182,7 +183,7 @@ class ClusterRunner(ManifestRunner):
         try:
             await asyncio.wait_for(self._delete_without_waiting(), _SPARE_SECONDS)
         except (asyncio.TimeoutError, GangflowError):
-            self.say(f"Pods may be left, as the cluster does not answer. Run `gangflow stop {self.records}`.")
+            self.say(f"Pods may be left, as the cluster does not answer. Run {on_run(self.records, 'stop')}.")
         finally:
             await self.background.close()
             await self.api.client.aclose()
