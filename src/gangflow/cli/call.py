@@ -50,7 +50,7 @@ def _run(request: dict[str, Any]) -> dict[str, Any]:
     call_run = CallRun(Script(**request["script"]), settings, locate(settings), request["call"])
     end = api.start(call_run, _Listener(terminal))
     _advise(end)
-    text = report.ending(call_run.run, end, seconds=time.monotonic() - began)
+    text = report.ending(call_run.records.store, call_run.run, end, seconds=time.monotonic() - began)
     terminal.conclude(end, text if end["state"] == "succeeded" else "")  # the caller raises the others
     return {**end, "run": str(call_run.records), "store": call_run.address, "text": text}
 

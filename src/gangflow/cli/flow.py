@@ -70,6 +70,7 @@ _EXAMPLES = examples(
 @click.option("--dry-run", is_flag=True, help=_DRY_RUN)
 @click.option("--environment", type=click.Choice(_ENVIRONMENTS), envvar=variables("ENVIRONMENT"), help=_ENVIRONMENT)
 @debug_option
+@click.option("--rerun-of", hidden=True)  # of `gangflow rerun`
 # Metaflow's scripts pass these, and none changes what we do.
 @click.option("--metadata", type=click.Choice(["local", "service"]), hidden=True)
 @click.option("--pylint/--no-pylint", hidden=True)
@@ -166,6 +167,7 @@ def run(context: click.Context, /, **options: Any) -> None:
     invocation: Invocation = context.obj
     _check_run_options(options)
     flow_run = FlowRun(invocation, invocation.run_options(options, is_unattended=options.get("detach", False)))
+    invocation.keep_repeated_inputs(flow_run, context)
     if not options.get("dry_run") and not invocation.given["dry_run"]:
         context.exit(_start(invocation, flow_run, options))
     if options.get("detach"):

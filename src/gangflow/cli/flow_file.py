@@ -31,8 +31,13 @@ def hand_over(context: click.Context, path: str, arguments: Sequence[str]) -> No
     before = [word for name in _BEFORE for word in given.get(name, ())]
     after = [word for name in _AFTER for word in given.get(name, ())]
     top, command, rest = split(arguments)
+    become(path, [*before, *top, command, *after, *rest])
+
+
+def become(path: str, arguments: Sequence[str]) -> NoReturn:
+    """Replace this process by the flow's command line."""
     variables = {} if library_of(path) == "gangflow" else {main_file.METAFLOW_VARIABLE: "1"}
-    line = [sys.executable, "-c", _BOOT, path, *before, *top, command, *after, *rest]
+    line = [sys.executable, "-c", _BOOT, path, *arguments]
     os.execve(sys.executable, line, {**os.environ, **variables})
 
 

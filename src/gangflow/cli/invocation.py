@@ -6,13 +6,14 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from gangflow.cli.inputs import InputOption
 from gangflow.exception import GangflowError
 from gangflow.flow.config import Config, ConfigValue
 from gangflow.flow.current import current
 from gangflow.flow.flowspec import FlowSpec
-from gangflow.runner.flow import FlowOptions, LoadedFlow, RunOptions
+from gangflow.runner.flow import FlowOptions, FlowRun, LoadedFlow, RunOptions
 from gangflow.store.runs import RunRecords
 
 
@@ -24,15 +25,30 @@ class Invocation(LoadedFlow):
         options = FlowOptions(**{name: given[name] for name in FlowOptions._fields})
         super().__init__(flow, path, options, click.echo)
         self.given = given
+        self._repeated = self.find_origin(given["rerun_of"]) if given.get("rerun_of") else None
+        self._kept = self.keep_inputs(self._repeated, self._repeated.run()) if self._repeated else {}
 
     def options(self) -> list[InputOption]:
         """Return an option for each Parameter and IncludeFile."""
         vars(current).update(self.project(), flow_name=self.name)  # their defaults and types may read it
-        return [
+        options = [
             InputOption(attribute, item, self.configs)
             for attribute, item in self.inputs.items()
             if not isinstance(item, Config)
         ]
+        for option in options:
+            if option.attribute in self._kept:
+                option.required = False
+        return options
+
+    def keep_repeated_inputs(self, flow_run: FlowRun, context: click.Context) -> None:
+        """For `gangflow rerun`, give the run those inputs of the earlier one that were not typed anew."""
+        if self._repeated:
+            sources = {it.attribute: context.get_parameter_source(str(it.name)) for it in self.options()}
+            kept = {
+                name: ref for name, ref in self._kept.items() if sources.get(name) is not ParameterSource.COMMANDLINE
+            }
+            flow_run.repeat(self._repeated, kept)
 
     def run_options(self, given: Mapping[str, Any], is_unattended: bool = False) -> RunOptions:
         """Translate the options of a command that makes runs."""

@@ -53,6 +53,8 @@ _LATER = {
     "ls": "gangflow.cli.files:ls",
     "nodes": "gangflow.cli.nodes:nodes",
     "show": "gangflow.cli.record:show",
+    "rerun": "gangflow.cli.again:rerun",
+    "resume": "gangflow.cli.again:resume",
     "ui": "gangflow.cli.ui:ui",
     "update": "gangflow.cli.update:update",
 }

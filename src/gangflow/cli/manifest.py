@@ -20,9 +20,17 @@ def check(paths: Sequence[str]) -> int:
     return 1 if faulty else 0
 
 
-def run(path: str, specs: Sequence[str], tags: Sequence[str], replace: bool, dry_run: bool, store: StoreAddress) -> int:
-    """Run a manifest's job, or print its objects. Return the exit code."""
-    manifest = choice.choose(path)
+def run(
+    path: str,
+    specs: Sequence[str],
+    tags: Sequence[str],
+    replace: bool,
+    dry_run: bool,
+    store: StoreAddress,
+    source: str | None = None,
+) -> int:
+    """Run a manifest's job, or print its objects. Return the exit code. `source` is read in place of `path`."""
+    manifest = choice.choose(source or path)
     settings = Settings.load()
     options = cluster_options(manifest, specs, settings) if specs or dry_run else None
     # What is unsupported is refused later, or does not matter where the job runs.

@@ -134,16 +134,17 @@ def run_command(context: click.Context, /, **given: Any) -> None:
     from gangflow.runner.script.run import ScriptRun
 
     if given["dry_run"]:
-        return script.print_dry_run(_script(given), settings, store, given["detach"])
+        return script.print_dry_run(script_of(given), settings, store, given["detach"])
     if given["detach"]:
         if given["shown_ranks"]:
             raise GangflowError("--detach shows no output. Give --ranks to `gangflow attach`.")
-        return script.detached(_script(given), settings, store, given["quiet"])
-    script_run = ScriptRun(_script(given), settings, store)
+        return script.detached(script_of(given), settings, store, given["quiet"])
+    script_run = ScriptRun(script_of(given), settings, store)
     context.exit(run_in_terminal(script_run, Terminal(given["quiet"], given["shown_ranks"])))
 
 
-def _script(given: dict[str, Any]) -> Script:
+def script_of(given: dict[str, Any]) -> Script:
+    """Translate the options of `run`."""
     added: dict[str, dict[str, Any]] = {"kubernetes": {}} if given["detach"] else {}
     for name, arguments, _ in map(parse_spec, reversed(given["specs"])):
         if name not in ("kubernetes", "resources"):

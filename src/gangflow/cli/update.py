@@ -67,6 +67,9 @@ def _cells(records: RunRecords, start: Start) -> list[str]:
     number = start.get("version", 0)
     package = code_versions.package_of(records, start)
     changes = records.code_versions[number].require()["changes"] if number else ""
+    in_place = records.attempt_code[start["attempt"]].read()
+    if in_place and in_place["changes"]:
+        changes = in_place["changes"]
     return [str(start["attempt"] + 1), str(number or "-"), package["sha"][:12] if package else "-", changes]
 
 

@@ -3,9 +3,12 @@
 A change here is a change of the stored format. Fields that older records lack are declared with `total=False`.
 """
 
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from gangflow.core.causes import Cause
+
+if TYPE_CHECKING:
+    from gangflow.core.gang import Imports
 
 FORMAT = 2  # the newest that is read
 FIRST_FORMAT = 1  # a record is written in the oldest format that can hold it
@@ -212,19 +215,23 @@ class Commit(TypedDict):
     is_dirty: bool | None  # a file was changed or untracked; None if git took too long to say
 
 
-class StoredCode(TypedDict):
+class _StoredCode(TypedDict):
+    package: Ref  # a zip archive; see `store/archives.py`
+    root: str  # absolute, on the launcher's machine; a command's absolute paths may begin with it
+    folder: str  # the working folder, relative to the root, or "."; it is not in the archive if no file of it is
+    file: str | None  # the script or the flow's file, relative to the root; None for a module or another command
+    imported: list[str]  # what PYTHONPATH and editable installs add to `sys.path`; relative to the root
+    included: Ref | None  # the index of the files of --include; see `store/included.py`
+    is_sent: bool  # pods got just this; otherwise it is a small copy, with no large file and nothing of --include
+
+
+class StoredCode(_StoredCode, total=False):
     """A run's files at its start. Unpack `package` into any folder, which then stands for `root`, and enter `folder`.
 
     A script's later updates are in its `CodeVersion` records.
     """
 
-    package: Ref  # a zip archive; see `store/archives.py`
-    root: str  # absolute, on the launcher's machine; a command's absolute paths may begin with it
-    folder: str  # the working folder, relative to the root, or "."; it is not in the archive if no file of it is
-    file: str | None  # the script or the flow's file, relative to the root; None for a module or another command
-    imported: list[str]  # what PYTHONPATH, and for pods editable installs, add to `sys.path`; relative to the root
-    included: Ref | None  # the index of the files of --include; see `store/included.py`
-    is_sent: bool  # pods got just this; otherwise it is a small copy, with no large file and nothing of --include
+    imports: "Imports"  # as the pods had them, with the metadata of editable installs
 
 
 class _LaunchRecord(TypedDict):
@@ -252,6 +259,7 @@ class _LaunchRecord(TypedDict):
 class LaunchRecord(_LaunchRecord, total=False):
     """How a run was started: all that is needed to start it again on another machine, but for what is `masked`."""
 
+    home: str  # what ~ stood for
     manifest: dict[str, Any]  # a manifest's job as it was written, with masks; absent if arguments are omitted
 
 
@@ -393,6 +401,13 @@ class CodeVersion(TypedDict):
     code: Ref | None  # None if a local run could not pack its files
     included: Ref | None
     changes: str  # since the version before, in words
+
+
+class AttemptCode(TypedDict):
+    """The files that a local script had when one of its later attempts began."""
+
+    code: Ref | None  # None if they could not be packed
+    changes: str  # since the attempt before, in words
 
 
 class Hold(TypedDict):

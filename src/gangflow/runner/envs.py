@@ -168,6 +168,12 @@ def _project(file: Path, text: str) -> str:
     )
 
 
+def keep_locks(earlier: RunRecords, records: RunRecords) -> None:
+    """Give a run the exact packages of an earlier one."""
+    for name, lock in earlier.packages.read_all().items():
+        records.packages[name].claim(lock)
+
+
 def lock_ahead(asked: Iterable[tuple[Packages | None, Role]], records: RunRecords, emit: Emit) -> None:
     """Lock packages before the run. Those added over an image's must wait for a pod to tell what it has."""
     for wanted, role in asked:

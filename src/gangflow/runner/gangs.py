@@ -9,7 +9,7 @@ from gangflow.core.records import Run
 from gangflow.gang.backends import registry
 from gangflow.gang.protocol import Work
 from gangflow.runner import s3_access
-from gangflow.runner.envs import lock_ahead
+from gangflow.runner.envs import keep_locks, lock_ahead
 from gangflow.runner.plan import Plan, wiring_of
 from gangflow.runner.walk import Task
 from gangflow.store.location import RELAY, is_bucket
@@ -105,9 +105,7 @@ class Gangs(NamedTuple):
     def lock_packages(self, records: RunRecords, emit: Emit) -> None:
         """Lock every step's packages before any task, so that one that cannot be had does not fail a late step."""
         if self.run["origin"]:
-            origin = RunRecords(records.store, records.flow, self.run["origin"])
-            for name, lock in origin.packages.read_all().items():
-                records.packages[name].claim(lock)
+            keep_locks(RunRecords(records.store, records.flow, self.run["origin"]), records)
         lock_ahead([(step.packages, step.role()) for step in self.plan.steps.values()], records, emit)
 
     def samples(self) -> list[Gang]:

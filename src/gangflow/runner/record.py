@@ -18,14 +18,14 @@ from gangflow.core.records import MASK, LaunchRecord, Ref, StoredCode
 from gangflow.core.script import Script
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError, StoreError
-from gangflow.runner.code import git
+from gangflow.runner.code import editables, git
 from gangflow.runner.code.code_package import Package, Request, choose, only_the_file
 from gangflow.runner.code.listing import absolute, is_under
 from gangflow.store.base import Store
 from gangflow.store.blobs import Blobs
 
-_SETTINGS = ("DEFAULT_PACKAGE_SUFFIXES", "DEFAULT_ENVIRONMENT", "DISRUPTIONS", "STALL_TIMEOUT")
-_SETTINGS_OF_PODS = (
+SETTINGS = ("DEFAULT_PACKAGE_SUFFIXES", "DEFAULT_ENVIRONMENT", "DISRUPTIONS", "STALL_TIMEOUT")
+SETTINGS_OF_PODS = (
     "DEFAULT_CONTAINER_IMAGE", "DEFAULT_CONTAINER_REGISTRY", "KUBERNETES_CONTAINER_REGISTRY", "KUBERNETES_PRESETS",
     "KUBERNETES_JOBSET",
 )  # fmt: skip
@@ -55,6 +55,7 @@ class Recorder:
             "mode": "attached",
             "host": socket.gethostname(),
             "folder": os.getcwd(),
+            "home": absolute("~"),
             "commit": git.commit_of([Path(absolute(file)).parent, Path.cwd()] if file else [Path.cwd()]),
             "code": None,
         }
@@ -113,11 +114,11 @@ class Recorder:
         return self._masker.tree(value, path, label, name)
 
     def _settings(self, settings: Settings, has_pods: bool) -> dict[str, Any]:
-        names = list(_SETTINGS)
+        names = list(SETTINGS)
         if has_pods:
             from gangflow.core import pod  # a local run does not pay for the import
 
-            names += [*_SETTINGS_OF_PODS, *map(pod.setting_name, pod.OPTIONS)]
+            names += [*SETTINGS_OF_PODS, *map(pod.setting_name, pod.OPTIONS)]
         recorded = {}
         for name in names:
             found = settings.find(name)
@@ -179,7 +180,7 @@ def stored_code(
 
 def store_small_copy(store: Store, request: Request, pythonpath: str) -> StoredCode | None:
     """Store a copy of the files that a local run reads in place. The run goes on without one if that fails."""
-    imported = [absolute(entry) for entry in pythonpath.split(os.pathsep) if entry]
+    imported = editables.search_path(pythonpath)
     try:
         try:
             with git.impatient():

@@ -42,7 +42,10 @@ class Sending:
 
     def described(self, code: Ref, layout: Layout) -> StoredCode:
         """Return what a run's record says of the files that `store` has stored."""
-        return stored_code(self.package, code, self.imported, layout["included"], is_sent=True)
+        stored = stored_code(self.package, code, self._editables.search_path(), layout["included"], is_sent=True)
+        if layout["imports"]:
+            stored["imports"] = layout["imports"]
+        return stored
 
     def listing(self) -> str:
         """Return what `--dry-run` says of the files."""

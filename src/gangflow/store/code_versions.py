@@ -45,6 +45,19 @@ def has_newer(records: RunRecords, task: str, attempt: int) -> bool:
     return number is not None and records.code_versions[number + 1].exists()
 
 
+def current(records: RunRecords) -> CodeVersion | None:
+    """Return the newest version, with the folder and the files of a launcher that has taken over since."""
+    number = records.code_versions.last_number()
+    taken_over = records.taken_over_code.read()
+    return taken_over if taken_over and taken_over["number"] == number else records.code_versions[number].read()
+
+
+def last_start(records: RunRecords) -> Start | None:
+    """Return the start record of a script's last attempt."""
+    started = records.attempts_of(records.flow).started
+    return records.start(records.flow, max(started)).require() if started else None
+
+
 def with_code(start: Start, task_spec: TaskSpec) -> Start:
     """Return the start record with the code that its attempt runs."""
     start = start.copy()
@@ -59,5 +72,17 @@ def package_of(records: RunRecords, start: Start) -> Ref | None:
     """Return the code package of an attempt, if one was stored."""
     if "code" in start:
         return start["code"]
+    in_place = records.attempt_code[start["attempt"]].read()
+    if in_place:
+        return in_place["code"]
     version = records.code_versions[start.get("version", 0)].read()
     return version["code"] if version else records.run()["code"]
+
+
+def last_package(records: RunRecords) -> Ref | None:
+    """Return the code package of a script's last attempt, or of an update that no attempt has had."""
+    version = records.code_versions[records.code_versions.last_number()].read()
+    start = last_start(records)
+    if version and start and start.get("version", 0) == version["number"]:
+        return package_of(records, start) or version["code"]
+    return version["code"] if version else None

@@ -12,7 +12,7 @@ from typing import Any
 
 from gangflow.core.records import Commit, LaunchRecord, Ref, Run
 from gangflow.core.values import size_text
-from gangflow.store import tags
+from gangflow.store import code_versions, tags
 from gangflow.store.runs import RunRecords
 
 _SHORT = 12  # characters of a hash
@@ -120,11 +120,11 @@ def arguments_of(run: Run) -> dict[str, str]:
 
 
 def package_of(records: RunRecords, run: Run) -> Ref | None:
-    """Return the archive of the run's code, as its last update has left it."""
+    """Return the archive of the run's code, as a script's last attempt or update has left it."""
     if run["kind"] == "script":
-        version = records.code_versions[records.code_versions.last_number()].read()
-        if version and version["code"]:
-            return version["code"]
+        package = code_versions.last_package(records)
+        if package:
+            return package
     code = run["launch"]["code"] if "launch" in run else None
     return code["package"] if code else run["code"]
 

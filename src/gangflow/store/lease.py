@@ -48,11 +48,7 @@ class Lease:
             if records.leases[number + 1].claim(mine) == mine:
                 debug.log("took lease %d of run %s", number + 1, records)
                 return cls(records, number + 1)
-        holder = records.leases[records.leases.last_number()].require()
-        raise StillDriven(
-            f"Run {records} is still driven by process {holder['pid']} on {holder['host']}. "
-            f"Follow it with {on_run(records, 'logs', '-f')}, or end it with {on_run(records, 'stop')}."
-        )
+        raise _still_driven(records)
 
     def renew(self, waits_for: str = "") -> bool:
         """Show that this launcher is alive, and what it waits for. Return False once another has taken over."""
@@ -64,6 +60,21 @@ class Lease:
     def release(self) -> None:
         """Give the lease up, so that the next launcher need not wait."""
         self._leases[self._number].overwrite({**_this_process(), "is_released": True})
+
+
+def refuse_if_driven_from_here(records: RunRecords) -> None:
+    """Raise `StillDriven` if the run's launcher lives on this machine. For another's, only `Lease.take` waits."""
+    number, holder = newest_lease(records)
+    if holder and holder["host"] == socket.gethostname() and _is_alive(records, number, holder) and not records.end():
+        raise _still_driven(records)
+
+
+def _still_driven(records: RunRecords) -> StillDriven:
+    holder = records.leases[records.leases.last_number()].require()
+    return StillDriven(
+        f"Run {records} is still driven by process {holder['pid']} on {holder['host']}. "
+        f"Follow it with {on_run(records, 'logs', '-f')}, or end it with {on_run(records, 'stop')}."
+    )
 
 
 def has_launcher(records: RunRecords) -> bool:

@@ -113,6 +113,16 @@ class RunRecords:
         return self._folder("code")
 
     @property
+    def taken_over_code(self) -> Record[shapes.CodeVersion]:
+        """The code of the last launcher to take a script over. It stands for the version whose number it has."""
+        return self._record("taken-over-code")
+
+    @property
+    def attempt_code(self) -> RecordFolder[shapes.AttemptCode]:
+        """By attempt, for those of a local script after the first."""
+        return self._folder("attempt-code")
+
+    @property
     def holds(self) -> RecordFolder[shapes.Hold]:
         """The latest of each task that has been held."""
         return self._folder("holds")

@@ -240,7 +240,8 @@ def test_a_failed_run_is_explained_announced_and_resumed_from_a_laptop(project, 
         run_id = argo.play(argo.trigger(), phase="Failed")
     steps = [f"step-{it}" for it in ("breaks", "dies", "dies", "slow", "split", "start", "waits")]
     assert sorted(argo.pods) == ["finish", "hooks", *steps], argo.log
-    assert texts == [f"Run F/{run_id} failed in 'breaks': &lt;!channel&gt; broke\nSee `gangflow why F/{run_id}`."]
+    why = f"gangflow why F/{run_id} --datastore-root {project.env['METAFLOW_DATASTORE_SYSROOT_S3']}"
+    assert texts == [f"Run F/{run_id} failed in 'breaks': &lt;!channel&gt; broke\nSee `{why}`."]
     assert argo.command("status", run_id).stdout == "Failed\n" and project.why()["step"] == "breaks"
     attached = project.tool("attach", run_id, code=1)
     assert "[breaks] about to break" in attached.stdout and attached.result == ["hook", False]

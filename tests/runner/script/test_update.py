@@ -60,7 +60,7 @@ def test_a_held_script_is_looked_into_refuses_bad_updates_and_goes_on_with_a_goo
     assert "helper.py, line 2: '(' was never closed" in project.tool(*update, code=1).stderr
     write(project, "end")
     elsewhere = project.command("sh", "-c", 'cd && exec "$@"', "sh", TOOL, *update).wait(1)
-    assert f"was started in {project.folder}." in elsewhere.stderr
+    assert f"was started in {project.folder}. Edit its files there, then: cd {project.folder} && " in elsewhere.stderr
 
     assert "changed helper.py.\nAttempt 4 has begun" in project.tool(*update).stdout
     assert "rank 0 has end after 3" in run.wait().stdout

@@ -175,7 +175,10 @@ class Console:
         except GangflowError as error:
             self._say(f"The debugger of {name} is out of reach. {error}")
         if is_shown and ending in _ENDINGS:
-            _tell(terminal, f"[{name}] {_ENDINGS[ending].format(debug=command(self._records.store, 'debug', self._records))}")
+            _tell(
+                terminal,
+                f"[{name}] {_ENDINGS[ending].format(debug=command(self._records.store, 'debug', self._records))}",
+            )
         elif not terminal.is_at_margin:
             terminal.write(b"\r\n")
         return ending

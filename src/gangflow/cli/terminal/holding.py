@@ -1,11 +1,15 @@
 """Words a hold, with the commands that can be pasted into another terminal meanwhile."""
 
+import os
 import time
+from pathlib import Path
 from typing import Any
 
 from gangflow.cli.terminal import report
 from gangflow.core.records import Hold, Verdict
 from gangflow.runner.api import Status
+from gangflow.runner.code import copies
+from gangflow.store import code_versions
 from gangflow.store.commands import command
 from gangflow.store.runs import RunRecords
 
@@ -56,6 +60,13 @@ def commands(records: RunRecords, task: str, verdict: Verdict) -> str:
     chosen = [] if is_script else ["--task", task]
     lines = [f"Look inside:      {command(store, 'exec', '-it', records, *chosen, '--rank', rank, '--', 'bash')}"]
     if is_script:
-        lines.append(f"Send your edits:  {command(store, 'update', records)}")
+        lines.append(f"Send your edits:  {command(store, 'update', records, folder=_elsewhere(records))}")
     lines.append(f"Let it fail now:  {command(store, 'stop', records)}")
     return "\n".join(f"  {line}" for line in lines)
+
+
+def _elsewhere(records: RunRecords) -> str | None:
+    """Return the folder that an update must come from, unless the user's shell is in it. It never is in a new copy."""
+    version = code_versions.current(records)
+    folder = version["source"]["folder"] if version else os.getcwd()
+    return folder if copies.around(Path(folder)) or not Path.cwd().is_relative_to(folder) else None

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from gangflow.core import debug
 from gangflow.core.location import is_installed
 from gangflow.exception import GangflowError
-from gangflow.runner.code import git, listing
+from gangflow.runner.code import copies, git, listing
 from gangflow.runner.code.credentials import is_credential
 from gangflow.runner.code.listing import Exclusions, File, Listing, absolute, is_under
 from gangflow.store import archives
@@ -125,9 +125,10 @@ def choose(request: Request) -> Package:
             included[path] = code.pop(path)  # a zip archive cannot hold its name
 
     root = os.path.commonpath([here, *choice.folders, *named, *wanted, file or here])
+    idle = [] if copies.around(Path(here)) else list(excluded.unused)  # a copy lacks what they named
     too_large = None if choice == choices[0] else choices[0]
     debug.log("code package: %d files, %d included and %d kept back", len(code), len(included), len(credentials))
-    return Package(root, choice, too_large, file, code, named, included, credentials, list(excluded.unused))
+    return Package(root, choice, too_large, file, code, named, included, credentials, idle)
 
 
 def only_the_file(request: Request) -> Package:
@@ -142,6 +143,9 @@ def only_the_file(request: Request) -> Package:
 def _choices(file: str | None, request: Request) -> Iterator[Choice]:
     """Yield the sets of folders to try, the widest first."""
     here = Path.cwd()
+    copy = copies.around(here)
+    if copy:
+        yield Choice((copy.top,), follows_links=False)
     is_in_environment = file and (is_installed(file) or listing.is_environment(str(Path(file).parent.parent)))
     own = [Path(file).parent] if file and not is_in_environment else []
     working = [] if file and is_shared(here) else [here]

@@ -40,6 +40,11 @@ class Editables(NamedTuple):
     def paths(self) -> list[str]:
         return [*self.pythonpath, *self.folders, *self.modules.values()]
 
+    def search_path(self) -> list[str]:
+        """Return folders that give the same imports when they are on `sys.path`."""
+        named = [path for name, path in self.modules.items() if os.path.basename(path).removesuffix(".py") == name]
+        return list(dict.fromkeys([*self.pythonpath, *self.folders, *map(os.path.dirname, named)]))
+
     def over(self, other: "Editables") -> "Editables":
         """Return both together. These win where they disagree."""
         return Editables(
@@ -79,6 +84,19 @@ def find(sites: Sequence[Path], pythonpath: str) -> Editables:
 
     The first of `sites` is the strongest. gangflow is left out, since pods get the launcher's own.
     """
+    found = _without_projects(sites, pythonpath)
+    for folder, project in _projects(sites, found.folders):
+        if project.metadata["Name"] not in (None, "gangflow"):
+            found.projects.append(_installed(folder, project))
+    return found
+
+
+def search_path(pythonpath: str) -> list[str]:
+    """Return the user's own folders that this Python imports from. It reads no metadata, and so is quick."""
+    return _without_projects(sites_of([]), pythonpath).search_path()
+
+
+def _without_projects(sites: Sequence[Path], pythonpath: str) -> Editables:
     folders: list[str] = []
     modules: dict[str, str] = {}
     for file in _matching(sites, "*.pth"):
@@ -92,11 +110,7 @@ def find(sites: Sequence[Path], pythonpath: str) -> Editables:
     folders = [folder for folder in dict.fromkeys(folders) if not _is_ours(folder)]
     modules.pop("gangflow", None)
     entries = [absolute(entry) for entry in pythonpath.split(os.pathsep)] if pythonpath else []
-    projects = []
-    for folder, project in _projects(sites, folders):
-        if project.metadata["Name"] not in (None, "gangflow"):
-            projects.append(_installed(folder, project))
-    return Editables(list(dict.fromkeys(entries)), folders, modules, projects)
+    return Editables(list(dict.fromkeys(entries)), folders, modules, [])
 
 
 def sites_of(prefixes: Sequence[str | Path | None]) -> list[Path]:

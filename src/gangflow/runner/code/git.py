@@ -15,6 +15,7 @@ from pathlib import Path
 from gangflow.core import debug
 from gangflow.core.records import Commit
 from gangflow.exception import GangflowError
+from gangflow.runner.code import copies
 
 # A git hook that starts a run has these set, and they would apply to every folder that we ask about.
 _OF_ONE_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
@@ -35,6 +36,9 @@ def impatient() -> Iterator[None]:
 def commit_of(folders: Sequence[Path]) -> Commit | None:
     """Return the state of the repository that holds the first of the folders that is in one. It never raises."""
     with impatient(), debug.ignoring(GangflowError, OSError):
+        copy = copies.around(folders[0])
+        if copy:
+            return copy.commit()
         top = next(filter(None, map(repository_of, folders)), None)
         return _commit(top) if top else None
     return None
@@ -62,6 +66,8 @@ def repository_of(folder: Path) -> Path | None:
             return None
         if is_repository(candidate):
             return candidate
+        if copies.is_top(candidate):
+            return None
     return None
 
 

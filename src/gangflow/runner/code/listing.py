@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from gangflow.core import debug
 from gangflow.exception import GangflowError
-from gangflow.runner.code import git
+from gangflow.runner.code import copies, git
 from gangflow.store.base import SUBFOLDER
 
-NEVER = (".git", SUBFOLDER, ".metaflow", "__pycache__")
-_UNLESS_TRACKED = ("node_modules", "site-packages")
+NEVER = (".git", SUBFOLDER, ".metaflow", "__pycache__", copies.MARKER)
+_UNLESS_TRACKED = ("node_modules", "site-packages", copies.FOLDER)
 
 
 class File(NamedTuple):
@@ -121,6 +121,11 @@ class Listing:
 def _names(folder: Path) -> tuple[list[str], set[str], bool]:
     """Return the names below a folder, those of them that git tracks, and whether a repository decided."""
     patterns = [*NEVER, *_UNLESS_TRACKED]
+    copy = copies.around(folder)
+    if copy:
+        stored = copy.names_below(folder)
+        added = git.unversioned(folder, [*patterns, ".*/"]) if git.is_installed() else []
+        return list(dict.fromkeys([*stored, *added])), set(stored), True
     if is_versioned(folder):
         tracked = git.tracked(folder)
         return list(dict.fromkeys([*tracked, *git.untracked(folder, patterns)])), set(tracked), True

@@ -9,7 +9,7 @@ from gangflow.core.gang import Layout
 from gangflow.core.location import is_installed
 from gangflow.core.records import Ref
 from gangflow.gang.agent.config import POD_CODE
-from gangflow.runner.code import left_out, listing
+from gangflow.runner.code import copies, left_out, listing
 from gangflow.runner.code.code_package import Package
 from gangflow.runner.code.editables import Editables
 from gangflow.runner.code.listing import is_under, with_parents
@@ -33,13 +33,14 @@ def store(
     index = store_included(records, package, on_progress)
     stayed = left_out.store(blobs, _left_out(package, editables))
     included.keep(records, [code, stayed])
+    copy = copies.around(Path(package.root))
     layout: Layout = {
         "root": POD_CODE,
         "folder": package.name(os.getcwd()),
         "file": package.name(package.file) if package.file else "",
-        "imports": editables.imports(package.place),
+        "imports": (copy and copy.marker["imports"]) or editables.imports(package.place),
         "included": index,
-        "aliases": _aliases(package),
+        "aliases": _aliases(package, copy),
         "left_out": stayed,
     }
     return code, layout
@@ -54,18 +55,27 @@ def store_included(records: RunRecords, package: Package, on_progress: Callable[
         raise listing.unreadable(error) from None
 
 
-def _aliases(package: Package) -> dict[str, str]:
+def _aliases(package: Package, copy: copies.Copy | None) -> dict[str, str]:
     """Return the links that make absolute paths, and those that begin with ~, hold in pods too."""
     paths = set(package.sources())
     while len(paths) > _MAX_ALIASED:  # the many matches of a pattern are reached through their folders
         deepest = max(path.count("/") for path in paths)
         paths = {os.path.dirname(path) if path.count("/") == deepest else path for path in paths}
-    home = listing.absolute("~")
+    names = {path: package.name(path) for path in sorted(paths)}
+    aliases = _with_tildes(names, listing.absolute("~"))
+    if copy:  # its code and its arguments may spell out the paths of the run that it is from
+        originals = {copy.original(path): name for path, name in names.items() if is_under(path, [str(copy.top)])}
+        aliases |= _with_tildes(originals, copy.marker["home"])
+    return aliases
+
+
+def _with_tildes(names: dict[str, str], home: str) -> dict[str, str]:
     aliases = {}
-    for path in sorted(paths - {"/"}):
-        aliases[path] = package.name(path)
-        if is_under(path, [home]):
-            aliases[f"~{path[len(home) :]}"] = package.name(path)
+    for path, name in names.items():
+        if path != "/":
+            aliases[path] = name
+        if path != "/" and home and is_under(path, [home]):
+            aliases[f"~{path[len(home) :]}"] = name
     return aliases
 
 

@@ -9,12 +9,12 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gangflow.core import debug, values
 from gangflow.core.events import Emit
 from gangflow.core.gang import Role
-from gangflow.core.records import Run
+from gangflow.core.records import LaunchRecord, Run
 from gangflow.core.script import Script
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
@@ -30,15 +30,40 @@ from gangflow.store.runs import RunRecords
 _DIGEST_BYTES = 4  # enough to notice a change, and too few to single out one among very many guesses
 
 
+class Repeated(NamedTuple):
+    """The run that `gangflow rerun` or `resume` starts again."""
+
+    records: RunRecords
+    launch: LaunchRecord  # with its masks
+    script: Script  # with the paths of that run's machine
+
+    def keep_masks(self, new: LaunchRecord) -> None:
+        """Mask in the new run's command all that this one had masked. An answer need not look like a credential."""
+        places = [place for place in self.launch["masked"] if place["path"][0] == "command"]
+        places = [place for place in places if int(place["path"][1]) < len(new["command"])]
+        paths = [place["path"] for place in places]
+        for _, number in paths:
+            new["command"][int(number)] = self.launch["command"][int(number)]
+        new["masked"] = [*places, *(place for place in new["masked"] if place["path"] not in paths)]
+
+
 def run_to_launch(
-    store: Store, script: Script, roles: Sequence[Role], new: Run, settings: Settings, emit: Emit, may_adopt: bool
+    store: Store,
+    script: Script,
+    roles: Sequence[Role],
+    new: Run,
+    settings: Settings,
+    emit: Emit,
+    may_adopt: bool,
+    repeated: Repeated | None = None,
 ) -> tuple[Run, Lease | None]:
     """Return the run to launch, and its lease if it is an earlier one that is taken over."""
     pod_roles = [] if new["local"] else roles
     if script.resume:
         origin = _origin(store, script.resume, new)
         if not origin.has_ended:
-            differences = _differences(origin, script, pod_roles, new, settings, may_adopt)
+            compared = _from_here(repeated) if repeated else script
+            differences = _differences(origin, compared, pod_roles, new, settings, may_adopt)
             debug.log("Run %s has not ended. This command differs in: %s", origin.records, differences or "nothing")
             if not differences and origin.can_be_taken_over():
                 return origin.run, origin.take_over()
@@ -49,6 +74,21 @@ def run_to_launch(
     if pod_roles and may_adopt:  # no other run outlives its launcher and can be adopted
         record(RunRecords(store, new["flow"], new["id"]), script, pod_roles)
     return new, None
+
+
+def _from_here(repeated: Repeated) -> Script:
+    """Return the script with paths that are as far from the working folder as they were from that of its run."""
+
+    def moved(given: str | Sequence[str] | None) -> list[str]:
+        folder = repeated.launch["folder"]
+        paths = [given] if isinstance(given, str) else given or []
+        return [os.path.relpath(os.path.join(folder, path), folder) for path in paths]
+
+    script = repeated.script
+    requirements = next(iter(moved(script.requirements)), None)
+    return script._replace(
+        requirements=requirements, output=moved(script.output), checkpoint_dir=moved(script.checkpoint_dir)
+    )
 
 
 def _origin(store: Store, spec: str, new: Run) -> Origin:
@@ -89,7 +129,7 @@ def _refuse_if_live(origin: Origin, differences: list[str], settings: Settings) 
         return
     if asyncio.run(launch.has_live_gang(records, settings)):
         listed = "".join(f"  - {difference}\n" for difference in differences)
-        adopt = "" if origin.has_owner else "To adopt it, give the command that it had. "
+        adopt = "" if origin.has_owner else f"To adopt it as it is, run {on_run(records, 'resume')}. "
         raise GangflowError(
             f"Run {records} is still running in pods, and cannot go on as it is with this command:\n{listed}"
             f"{adopt}To go on from its checkpoints with this command, run {on_run(records, 'stop')}, then resume."

@@ -20,12 +20,14 @@ from gangflow.gang.backends.local.spawner import AgentSpawner
 from gangflow.gang.durable.reading import OutputCopy
 from gangflow.runner.api import Listener
 from gangflow.runner.code.left_out import explaining
+from gangflow.runner.envs import keep_locks
 from gangflow.runner.launch import Launch
 from gangflow.runner.lifecycle import Failed, new_run
 from gangflow.runner.record import Recorder
 from gangflow.runner.script import resume, source
 from gangflow.runner.script.folders import ScriptFolders
 from gangflow.runner.script.plan import ScriptPlan
+from gangflow.runner.script.retries import RetryRecorder
 from gangflow.store import code_versions, tags
 from gangflow.store.commands import on_run
 from gangflow.store.lease import Lease
@@ -48,6 +50,8 @@ class ScriptRun:
         self.address = address
         self._is_unattended = is_unattended
         self._lease: Lease | None = None  # that of a run which is taken over
+        self.repeated: resume.Repeated | None = None
+        self._retries: RetryRecorder | None = None
         self.plan = self._plan()
         self.run = new_run(self.plan.name, "script", settings)
         self.run["tags"] = tags.checked([script.tags] if isinstance(script.tags, str) else script.tags)
@@ -71,15 +75,21 @@ class ScriptRun:
         sending = None if self.run["local"] else self.sending()
         started = Recorder(self.settings, plan.file, not self.run["local"], self.script).of_script(self.script)
         started["mode"] = "detached" if self._is_unattended else "attached"
+        if self.repeated:
+            self.repeated.keep_masks(started)
         self.run["launch"] = started
         debug.log("The store is %s", self.address["url"])
         store = open_checked(self.address)
         may_adopt = not self._is_unattended
         self.run, self._lease = resume.run_to_launch(
-            store, self.script, plan.roles, self.run, self.settings, listener.emit, may_adopt
+            store, self.script, plan.roles, self.run, self.settings, listener.emit, may_adopt, self.repeated
         )
         self.records = RunRecords(store, self.run["flow"], self.run["id"])
         plan.folders.inherit(self.records, self.run, self.settings.user())
+        if self.script.from_run:  # a bare name would mean another run later
+            started["options"]["from_run"] = str(plan.folders.origin)
+        if self.repeated:
+            keep_locks(self.repeated.records, self.records)
         layout = None
         if sending:
             pods = [role.pod for role in plan.roles if role.pod]
@@ -96,13 +106,21 @@ class ScriptRun:
         # First, since it forks this process, and the store starts threads.
         self._spawner = resources.enter_context(contextlib.closing(AgentSpawner(is_for_scripts=True)))
         self.store(listener)
+        if self.run["local"]:
+            self._retries = resources.enter_context(contextlib.closing(RetryRecorder(self.records)))
 
     async def launch(self, listener: Listener) -> End:
         where = "here" if self.run["local"] else "in pods"
         task = self.gang.assignment
         debug.log("%s runs %s as %d ranks, with the policy %s", self.plan.name, where, task["size"], task["policy"])
         watch = listener.prepared(self.records, self.run)
-        launch = Launch(self.records, self.run, self._spawner, self.settings, listener.emit, self._lease, watch)
+
+        def emit(event: Event) -> None:
+            if self._retries:
+                self._retries.hear(event)
+            listener.emit(event)
+
+        launch = Launch(self.records, self.run, self._spawner, self.settings, emit, self._lease, watch)
 
         async def work() -> None:
             listener.started(self.records)

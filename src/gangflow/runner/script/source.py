@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 def record(
     records: RunRecords, run: Run, started: LaunchRecord, script: Script, plan: ScriptPlan, sending: "Sending | None"
 ) -> None:
-    """Record version 0 of the code. A local run stores a copy of its files here, and notes it in `started`."""
+    """Record the launcher's code. A local run stores a copy of its files here, and notes it in `started`."""
+    is_taken_over = records.code_versions[0].exists()
     source: Source = {
         "host": socket.gethostname(),
         "folder": os.getcwd(),
@@ -46,7 +47,17 @@ def record(
         "included": code["included"] if code else None,
         "changes": "",
     }
-    records.code_versions[0].create(version)
+    if not is_taken_over:
+        records.code_versions[0].create(version)
+    elif _fits_its_gang(run, started):  # a new version would restart the gang
+        records.taken_over_code.overwrite({**version, "number": records.code_versions.last_number()})
+
+
+def _fits_its_gang(run: Run, started: LaunchRecord) -> bool:
+    """Return whether a new launcher's files lie as those of the run's pods do, so that it can update them."""
+    old = run["launch"]["code"] if "launch" in run else None
+    new = started["code"]
+    return run["local"] or not old or not new or (old["folder"], old["file"]) == (new["folder"], new["file"])
 
 
 def request_of(source: Source) -> Request:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gangflow.core.records import CodeVersion, Ref, Source, Start
+from gangflow.core.records import CodeVersion, Ref, Source
 from gangflow.exception import GangflowError
 from gangflow.gang.agent import workspace
 from gangflow.gang.durable import reading
@@ -24,9 +24,9 @@ from gangflow.runner.code.code_package import Package, choose
 from gangflow.runner.code.listing import absolute, is_under, with_parents
 from gangflow.runner.envs import from_requirements, with_projects
 from gangflow.runner.script.source import digest_of, request_of
-from gangflow.store import included
+from gangflow.store import code_versions, included
 from gangflow.store.blobs import Blobs
-from gangflow.store.commands import on_run
+from gangflow.store.commands import command, on_run
 from gangflow.store.cuts import Cuts
 from gangflow.store.runs import RunRecords
 
@@ -61,7 +61,7 @@ class Update:
         self._records = records
         self._blobs = Blobs(records.store)
         self._last = _last_version(records)
-        self._start = _last_start(records)
+        self._start = code_versions.last_start(records)
         source = self._last["source"]
         self._source: Source = {
             **source,
@@ -79,7 +79,7 @@ class Update:
         package = self._choose(old, written)
         archive = package.archive()
         with zipfile.ZipFile(io.BytesIO(archive)) as opened:
-            changes = self._changes(package, old, _by_path(workspace.digests(opened), package.root))
+            changes = changes_between(old, workspace.digests(opened), package)
             own = {path for path in changes.paths() if path in written or is_under(path, self._durable_subfolders())}
             changes = changes.without(own)
             for path in [] if is_forced else changes.changed + changes.added:
@@ -118,7 +118,8 @@ class Update:
         is_same_host = host == socket.gethostname()
         if not Path.cwd().is_relative_to(folder) or (self._is_local and not is_same_host):
             where = folder if is_same_host else f"{folder} on {host}"
-            raise GangflowError(f"Run {self._records} was started in {where}. Edit its files, and update it, there.")
+            update = command(self._records.store, "update", self._records, folder=folder)
+            raise GangflowError(f"Run {self._records} was started in {where}. Edit its files there, then: {update}")
         os.chdir(folder)
         file = self._source["file"]
         if file and not os.path.isfile(file):
@@ -143,10 +144,7 @@ class Update:
         code = self._last["code"]
         if self._start and self._start.get("version") == self._last["number"]:
             code = self._start.get("code", code)  # a launcher that has taken over may have packed another
-        if not code:
-            return {}
-        with zipfile.ZipFile(io.BytesIO(b"".join(self._blobs.read(code)))) as archive:
-            return workspace.digests(archive)
+        return digests_of(b"".join(self._blobs.read(code))) if code else {}
 
     def _durable_subfolders(self) -> list[str]:
         return [folder for folder in map(absolute, self._source["durable"]) if not is_under(os.getcwd(), [folder])]
@@ -173,14 +171,6 @@ class Update:
             )
         return package
 
-    def _changes(self, package: Package, old: dict[str, str], new: dict[str, str]) -> Changes:
-        before = _by_path(old, package.root)
-        return Changes(
-            changed=sorted(path for path in new.keys() & before.keys() if new[path] != before[path]),
-            added=sorted(new.keys() - before.keys()),
-            deleted=sorted(before.keys() - new.keys() - package.included.keys()),
-        )
-
     def _check_included(self, package: Package, index: Ref | None, is_forced: bool) -> bool:
         """Return whether the files of `--include` have changed, and raise if one of those does not compile."""
         before = {part.key for part in included.parts(self._blobs, self._last["included"])}
@@ -201,12 +191,28 @@ class Update:
         return texts
 
 
+def digests_of(archive: bytes) -> dict[str, str]:
+    with zipfile.ZipFile(io.BytesIO(archive)) as opened:
+        return workspace.digests(opened)
+
+
+def changes_between(old: dict[str, str], new: dict[str, str], package: Package) -> Changes:
+    """Compare the digests of two archives, of which the new one is the package's."""
+    before = _by_path(old, package.root)
+    now = _by_path(new, package.root)
+    return Changes(
+        changed=sorted(path for path in now.keys() & before.keys() if now[path] != before[path]),
+        added=sorted(now.keys() - before.keys()),
+        deleted=sorted(before.keys() - now.keys() - package.included.keys()),
+    )
+
+
 def until_taken(records: RunRecords, number: int) -> int | None:
     """Return the attempt that has begun with an update, or None if the gang cannot begin one soon."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         state = api.state_of(records)
-        start = _last_start(records)
+        start = code_versions.last_start(records)
         if start and start.get("version", 0) >= number:
             return start["attempt"]
         if state.has_ended or state is api.State.LOST:
@@ -226,7 +232,7 @@ def _last_version(records: RunRecords) -> CodeVersion:
     state = api.state_of(records)
     if state.has_ended or state is api.State.LOST:
         raise GangflowError(_not_live(records, state))
-    version = records.code_versions[records.code_versions.last_number()].read()
+    version = code_versions.current(records)
     if not version:
         raise GangflowError(f"Run {records} was started by an older gangflow. Stop it, and resume it with this one.")
     return version
@@ -235,11 +241,6 @@ def _last_version(records: RunRecords) -> CodeVersion:
 def _not_live(records: RunRecords, state: api.State) -> str:
     how = f"has ended ({state})" if state.has_ended else "has lost its launcher"
     return f"Run {records} {how}. Go on from it with {on_run(records, 'resume')}."
-
-
-def _last_start(records: RunRecords) -> Start | None:
-    started = records.attempts_of(records.flow).started
-    return records.start(records.flow, max(started)).require() if started else None
 
 
 def _is_any_name(exclusion: str) -> bool:
