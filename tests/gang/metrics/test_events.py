@@ -59,7 +59,7 @@ def test_a_rank_reads_only_its_own_files_of_this_attempt_and_keeps_their_series_
     own = write(out / "runs/Jan01_host", ("loss", 1, 1))
     write(out / "runs/Jan01_host/loss_a", ("loss", 1, 2))
     write(out / "keras/validation", ("loss", 1, 3))
-    write(tmp_path / "runs/second/fold1", ("loss", 1, 4))
+    write(tmp_path / "runs/second/other", ("loss", 1, 4))
     (out / "z/copy").mkdir(parents=True)
     shutil.copy(own, out / "z/copy")
 
@@ -78,4 +78,12 @@ def test_a_rank_reads_only_its_own_files_of_this_attempt_and_keeps_their_series_
     (out / "runs").rename(out / "moved")
     files.read(batch, is_last=True)
     values = {name: [value for _, value in points] for name, points in batch.points.items()}
-    assert values == {"loss": [1], "loss_a/loss": [2], "validation/loss": [3], "loss (fold1)": [4], "with no pid": [5]}
+    assert values == {"loss": [1], "loss_a/loss": [2], "validation/loss": [3], "loss (other)": [4], "with no pid": [5]}
+
+
+@pytest.mark.parametrize(("folder", "name"), [("Fold_1", "Fold_1/loss"), ("fold1/logs/version_3", "fold1/loss")])
+def test_a_fold_has_its_own_name_in_an_attempt_that_begins_with_it(tmp_path, batch, folder, name):
+    files = following(tmp_path)
+    write(tmp_path / "out" / folder, ("loss", 1, 1))
+    files.read(batch, is_last=True)
+    assert list(batch.points) == [name]

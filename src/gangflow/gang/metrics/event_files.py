@@ -21,6 +21,7 @@ from gangflow.gang.metrics.rank import RankMetrics
 _PREFIX = "events.out.tfevents."
 _NOT_SEARCHED = ("__pycache__", "node_modules", "site-packages")
 _SPLITS = ("train", "training", "val", "valid", "validation", "eval", "evaluation", "test")
+_PART = re.compile(r"(fold|split|stage|phase|trial)[-_=]?\d{1,3}", re.IGNORECASE)  # of one training, among several
 _ENTRIES_OF_WORKING_FOLDER = 10_000  # it may hold a data set
 _SEARCH_SECONDS = 1.0  # between searches, or more if they would take over this share of a core:
 _SHARE_OF_A_CORE = 0.01
@@ -91,7 +92,11 @@ class EventFiles:
         label = os.path.basename(folder)
         # A run's own folder often has the time in its name, which would break each curve at a restart.
         is_part_of_name = label.lower() in _SPLITS or os.path.dirname(folder) in self._folders
-        self._files[identity] = (EventFile(path), (label, (folder, pid)), f"{label}/" if is_part_of_name else "")
+        # An attempt may begin at a later fold, which must not take the first one's name.
+        prefixes = [name for name in Path(folder).parts[-3:] if _PART.fullmatch(name)]
+        if is_part_of_name and label not in prefixes:
+            prefixes.append(label)
+        self._files[identity] = (EventFile(path), (label, (folder, pid)), "".join(f"{name}/" for name in prefixes))
         self._folders.add(folder)
 
 
