@@ -32,7 +32,7 @@ def folder(project, version):
     return folder
 
 
-def test_a_gang_that_restarts_and_a_script_run(project, version, folder, on, request):
+def test_a_gang_that_restarts_a_script_and_a_call_run(project, version, folder, on, request):
     in_pods = []
     if on == "kubernetes":
         in_pods = ["--with", "kubernetes"]
@@ -54,7 +54,24 @@ def test_a_gang_that_restarts_and_a_script_run(project, version, folder, on, req
     script = project.command("gangflow", "run", "--nodes", 2, *in_pods, "train.py").wait()
     assert sorted(script.results) == [["0", version], ["1", version]]
     assert "succeeded" in project.command("gangflow", "why").wait().stdout
-    assert "Warning" not in flow.text + script.text
+
+    source = f"""
+        import gangflow, inspect, json, os, sys
+        def where():
+            return [os.environ["RANK"], {VERSION}, inspect.getsource(where)]
+        try:
+            values = gangflow.call(where, kubernetes={{}} if sys.argv[1:] else None)
+        except gangflow.CallFailed as failure:
+            values = failure.report["cause"]["message"]
+        print("RESULT", json.dumps(values))
+    """
+    project.write("launch.py", source)
+    call = project.command("python", "launch.py", *in_pods).wait()
+    ((rank, python, lines),) = call.result
+    assert (rank, python) == ("0", version) and lines.startswith("def where")
+    assert "Warning" not in flow.text + script.text + call.text
+    if in_pods:
+        assert f"this rank has Python {version}" in project.run(*in_pods, file="launch.py").result
 
 
 def test_a_script_restarts_in_its_standby(project, folder):

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gangflow.exception import (
+    CallFailed,
     GangflowError,
     MissingInMergeArtifactsException,
     TimeoutException,
@@ -40,7 +41,7 @@ from gangflow.flow.parameters import IncludeFile, JSONType, Parameter
 _LAZY = {
     "client": "DataArtifact Flow Metaflow Run Step Task default_metadata default_namespace get_metadata get_namespace "
     "metadata namespace",
-    "client.call": "CallFailed call returned",
+    "client.call": "call returned",
     "client.notebook": "NBRunner",
     "client.runner": "Runner",
     "client.s3": "S3",
@@ -66,7 +67,8 @@ if TYPE_CHECKING:
         metadata,
         namespace,
     )
-    from gangflow.client.call import CallFailed, call, returned
+    from gangflow.client.call import call as call
+    from gangflow.client.call import returned as returned
     from gangflow.client.notebook import NBRunner
     from gangflow.client.runner import Runner
     from gangflow.client.s3 import S3
@@ -86,9 +88,10 @@ else:
         raise refusal(name)
 
     def __dir__() -> list[str]:
-        return __all__
+        return [*__all__, "call", "returned"]
 
 
+# It lacks `call` and `returned`: they need cloudpickle, which a flow that imports `*` in a pod does not have.
 __all__ = [
     "S3",
     "CallFailed",
@@ -115,7 +118,6 @@ __all__ = [
     "Task",
     "TimeoutException",
     "UnhandledInMergeArtifactsException",
-    "call",
     "card",
     "catch",
     "checkpoint",
@@ -141,7 +143,6 @@ __all__ = [
     "pytorch_parallel",
     "resources",
     "retry",
-    "returned",
     "schedule",
     "secrets",
     "step",

@@ -5,6 +5,7 @@ module and its classes, so neither may be renamed.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 
 class GangflowError(Exception):
@@ -21,6 +22,16 @@ class StoreError(GangflowError):
 
 class TimeoutException(GangflowError):
     """Raised inside a step whose `@timeout` has passed."""
+
+
+class CallFailed(GangflowError):
+    """The run of a `gangflow.call` has failed, or was stopped from elsewhere. The message is its report."""
+
+    def __init__(self, msg: str, run: str = "", state: str = "failed", report: Any = None) -> None:
+        super().__init__(msg)
+        self.run = run  # NAME/ID, as `resume=` and the `gangflow` commands take it
+        self.state = state
+        self.report = report  # as `gangflow why --json` gives it
 
 
 class _MergeError(GangflowError):

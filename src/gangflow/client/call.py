@@ -23,10 +23,9 @@ from gangflow.core import redaction
 from gangflow.core.debug import ignoring
 from gangflow.core.location import IMPORT_ROOT, is_installed
 from gangflow.core.previews import preview
-from gangflow.core.records import Report
 from gangflow.core.script import CallRequest, Script
 from gangflow.core.settings import Settings
-from gangflow.exception import GangflowError, nearest
+from gangflow.exception import CallFailed, GangflowError, nearest
 from gangflow.store import lookup
 from gangflow.store.blobs import CHUNK, Blobs
 from gangflow.store.runs import RunRecords
@@ -34,16 +33,6 @@ from gangflow.store.secret_places import Finder
 
 _LAUNCHER = "import sys; del sys.path[0]; from gangflow.cli.call import main; main()"
 _MOST_SHOWN = 50  # arguments, in the run's record
-
-
-class CallFailed(GangflowError):
-    """A call's run has failed, or was stopped from elsewhere. The message is its report."""
-
-    def __init__(self, msg: str, run: str = "", state: str = "failed", report: Report | None = None) -> None:
-        super().__init__(msg)
-        self.run = run  # NAME/ID, as `resume=` and the `gangflow` commands take it
-        self.state = state
-        self.report = report  # as `gangflow why --json` gives it
 
 
 def call(
