@@ -16,9 +16,8 @@ def add_run(store, time, run_id=None, user="tester", state="succeeded", flow="F"
     records.register(run | {"id": run_id, "time": time, "graph": graph} | fields)
     if state == "succeeded":
         result = {"artifacts": {name: Blobs(store).dump(value) for name, value in dict(artifacts).items()}}
-        records.conclude(
-            "end", new_verdict({"size": 1, "nproc": 1, "lineage": "", "run": run_id, "program": {}}, 0, {0: result})
-        )
+        spec = {"size": 1, "nproc": 1, "lineage": "", "run": run_id, "program": {}, "work": {}}
+        records.conclude("end", new_verdict(spec, 0, {0: result}))
     if state:
         records.finish({"state": state, "time": time, "report": None})
     return records

@@ -150,7 +150,7 @@ def test_a_resumed_run_goes_on_from_its_origins_curve(kind, has_succeeded, steps
     origin = add_run(CountingStore(), 1, state=None, kind=kind)
     add_training(origin, range(1, 4))
     add_training(origin, range(1, 4), task="other")
-    spec = {"size": 1, "nproc": 1, "lineage": "", "run": origin.id, "program": {}}
+    spec = {"size": 1, "nproc": 1, "lineage": "", "run": origin.id, "program": {}, "work": {}}
     verdict = origin.conclude("end", new_verdict(spec, 0, cause=None if has_succeeded else {"kind": "exception"}))
     resumed = add_run(origin.store, 2, state=None, kind=kind, origin=origin.id)
     if steps:

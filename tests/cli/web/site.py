@@ -63,7 +63,7 @@ def add_attempt(records, task, began, seconds, attempt=0, size=1, cause=None, re
     """With `seconds` None it is still running."""
     records.begin(task, {"attempt": attempt, "time": began, "members": [{"host": "h"}] * size})
     if seconds is not None:
-        assignment = {"size": size, "nproc": 1, "lineage": "", "run": records.id, "program": {}}
+        assignment = {"size": size, "nproc": 1, "lineage": "", "run": records.id, "program": {}, "work": {}}
         verdict = new_verdict(assignment, attempt, {0: result or {"artifacts": {}}}, cause) | {"time": began + seconds}
         if by_rank:
             verdict["usage"] = {"startup": 0, "ranks": [{"seconds": each, "memory": 1} for each in by_rank]}

@@ -11,7 +11,7 @@ def test_a_resized_attempt_is_no_failure_and_a_rank_that_is_gone_keeps_its_lane(
     causes = [{"kind": "resized", "message": "it grows"}, {"kind": "preempted", "message": "", "rank": 2}, None]
     for attempt, (size, cause) in enumerate(zip([2, 3, 1], causes, strict=True)):
         records.begin("train", {"attempt": attempt, "time": 100 + attempt, "members": [{"host": "here"}] * size})
-        spec = {"size": size, "nproc": 1, "lineage": "", "run": "1", "program": {}}
+        spec = {"size": size, "nproc": 1, "lineage": "", "run": "1", "program": {}, "work": {}}
         records.conclude("train", new_verdict(spec, attempt, cause=cause))
     site = serve(store)
     page = site.get("/runs/train/1/tasks/train")
