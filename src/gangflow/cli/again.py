@@ -13,6 +13,7 @@ from click.core import ParameterSource
 from gangflow.cli import flow_file
 from gangflow.cli.run import run_command, script_of
 from gangflow.cli.running import run_in_terminal
+from gangflow.cli.script import run_of
 from gangflow.cli.shared import F, examples, runs_like, store_options
 from gangflow.cli.terminal.display import Terminal
 from gangflow.core import main_file
@@ -28,7 +29,6 @@ from gangflow.runner.again.recalling import Question
 from gangflow.runner.again.workplace import Workplace
 from gangflow.runner.api import Origin
 from gangflow.runner.script.resume import Repeated
-from gangflow.runner.script.run import ScriptRun
 from gangflow.store import lease, lookup, tags
 from gangflow.store.commands import command, on_run
 from gangflow.store.location import kind_of, locate, open_checked
@@ -39,8 +39,9 @@ _OF_ALL = ("specs", "tags", "debug")
 _OF_FLOWS = (*_OF_ALL, "hold", "quiet", "shown_ranks", "pdb", "keep_warm")
 _CHANGING = ("nodes", "nproc_per_node", "spares", "retries", "timeout", "stall_timeout", "hold")
 _OF_SCRIPTS = (*_OF_FLOWS, *_CHANGING, "env", "secrets")
-_TAKEN = {"script": _OF_SCRIPTS, "flow": _OF_FLOWS, "manifest": (*_OF_ALL, "replace")}
-_OF_RUN = [option for option in run_command.params if option.name in (*_OF_SCRIPTS, "replace")]
+_OF_SWEEPS = (*_OF_SCRIPTS, "max_workers")
+_TAKEN = {"script": _OF_SCRIPTS, "sweep": _OF_SWEEPS, "flow": _OF_FLOWS, "manifest": (*_OF_ALL, "replace")}
+_OF_RUN = [option for option in run_command.params if option.name in (*_OF_SWEEPS, "replace")]
 # A flow's options, before its command and after it.
 _BEFORE = (
     "datastore", "datastore_root", "package_suffixes", "include", "exclude", "branch", "production", "environment",
@@ -165,7 +166,7 @@ class Again:
         script = recorded_script.as_recorded(self._records, launch, self._is_resumed, arguments)
         script = self._changed(script, changed)
         placed = recorded_script.placed(script, workplace, len(arguments))
-        script_run = ScriptRun(placed, Settings.load(), self._address, self._is_detached)
+        script_run = run_of(placed, Settings.load(), self._address, self._is_detached)
         script_run.repeated = Repeated(self._records, self._launch, script)
         self._say(*workplace.notices)
         if self._is_detached:
@@ -181,7 +182,7 @@ class Again:
 
     def _changed(self, script: Script, changed: Script) -> Script:
         """Return the script with the options that were given now."""
-        names = [str(option.name) for option in self._typed if option.name in _CHANGING]
+        names = [str(option.name) for option in self._typed if option.name in (*_CHANGING, "max_workers")]
         added = {"kubernetes": script.kubernetes, "resources": script.resources}
         if self._is_detached:
             added["kubernetes"] = added["kubernetes"] or {}

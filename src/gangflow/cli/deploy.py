@@ -29,6 +29,7 @@ from gangflow.exception import GangflowError
 from gangflow.kube.objects import Object
 from gangflow.runner.flow import FlowRun
 from gangflow.runner.script.run import ScriptRun
+from gangflow.runner.sweep.run import SweepRun
 from gangflow.store.commands import on_run
 from gangflow.store.runs import RunRecords
 
@@ -196,11 +197,15 @@ def detach_flow(flow_run: FlowRun, terminal: Terminal) -> None:
     _detach(flow_run.records, bundle, driver)
 
 
-def detach_script(script_run: ScriptRun, terminal: Terminal) -> None:
-    """Do `run --detach` for a script."""
-    driver = DriverSpec.of_script(script_run, is_dry_run=False, warn=_warn)
+def detach_script(script_run: ScriptRun | SweepRun, terminal: Terminal) -> None:
+    """Do `run --detach` for a script or a sweep."""
+    sample = script_run.plan.whole if isinstance(script_run, SweepRun) else script_run
+    driver = DriverSpec.of_script(sample, is_dry_run=False, warn=_warn)
     with terminal:
-        bundle = Bundle.of_script(script_run, driver.variables(), TerminalListener(terminal))
+        if isinstance(script_run, SweepRun):
+            bundle = Bundle.of_sweep(script_run, driver.variables(), TerminalListener(terminal))
+        else:
+            bundle = Bundle.of_script(script_run, driver.variables(), TerminalListener(terminal))
     _detach(script_run.records, bundle, driver)
 
 

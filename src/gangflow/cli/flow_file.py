@@ -14,7 +14,7 @@ from gangflow.flow.source import library_of
 
 # Our options that a flow takes before its command, and after it.
 _BEFORE = ("datastore", "datastore_root", "quiet", "dry_run", "include", "exclude")
-_AFTER = ("specs", "tags", "detach", "shown_ranks")
+_AFTER = ("specs", "max_workers", "tags", "detach", "shown_ranks")
 _BOOT = "from gangflow.flow.loader import run_as_main; run_as_main()"
 
 

@@ -28,7 +28,7 @@ from gangflow.cli.terminal import holding, report, training
 from gangflow.cli.terminal.display import Terminal
 from gangflow.core.records import Start, leader_of
 from gangflow.core.settings import Settings
-from gangflow.core.task_ids import EXIT_HOOK, step_name
+from gangflow.core.task_ids import EXIT_HOOK, label_of, step_name
 from gangflow.exception import GangflowError, nearest
 from gangflow.gang.backends import control
 from gangflow.kube.login.prompts import can_read_terminal
@@ -144,6 +144,8 @@ def _row(status: api.Status) -> dict[str, Any]:
     run = status.run
     state = status.state.value
     row = {"run": str(status.records), "state": state, "user": run["user"], "time": run["time"], "tasks": status.tasks}
+    if "sweep" in run:
+        row |= {"sweep": run["sweep"], "combination": run["combination"]}
     if status.alerts:
         row["alerts"] = [{"task": task, **alert} for task, alert in status.alerts]
     if status.progress:
@@ -163,7 +165,10 @@ def _lines(row: dict[str, Any]) -> list[list[str]]:
 
 
 def _cells(run: str, state: str, user: str, tasks: list[str], waits_for: str = "", **row: Any) -> list[str]:
-    return [run, state, user, local_time(row["time"]), _some_of(tasks) or waits_for]
+    running = _some_of(tasks) or waits_for
+    if "combination" in row:
+        running = label_of(row["combination"]) + (f": {waits_for}" if waits_for else "")
+    return [run, state, user, local_time(row["time"]), running]
 
 
 def _some_of(tasks: list[str]) -> str:
@@ -185,6 +190,10 @@ def why(run: str | None, as_json: bool, **where: Any) -> None:
         more = {"goodput": goodput.as_json(goodput.by_step(records)), "left_nodes": left}
         print_json({"run": str(records), "state": state.value, **((end and end["report"]) or {}), **more})
         return
+    if records.run()["kind"] == "sweep":
+        from gangflow.cli import sweep  # which only a sweep pays for
+
+        click.echo(f"{sweep.explanation(records)}\n")
     if end:
         click.echo(report.ending(records.store, records.run(), end))
     elif state is api.State.LOST:
@@ -203,7 +212,7 @@ def _newest_own(store: Store) -> RunRecords:
     user = Settings.load().user()
     for records, about in runs.newest_first(store):
         if about["user"] == user:
-            return records
+            return records.sweep() or records
     raise GangflowError("The store has no run of yours. Run this where you ran the flow, or give --datastore.")
 
 
@@ -223,7 +232,7 @@ def logs(
     """Print the stored output of every rank and attempt."""
     records = _any_run(run, where)
     _check_step(records, task)
-    follower = Follower(
+    follower = _follower_class(records)(
         records, lambda its_task, its_rank: _is_chosen(its_task, task) and rank in (None, its_rank), False
     )
     follower.skip(since, tail)
@@ -241,7 +250,22 @@ def metrics(run: str, task: str | None, names: tuple[str, ...], rank: int | None
     """Show a run's loss and other metrics, and what each rank has used. --json gives every point."""
     from gangflow.cli.metrics import show  # only this command pays for the import
 
-    show(_any_run(run, where), task, names, rank, as_json)
+    records = _any_run(run, where)
+    if records.run()["kind"] != "sweep":
+        return show(records, task, names, rank, as_json)
+    from gangflow.cli import sweep  # which only a sweep pays for
+
+    if task or rank is not None:
+        raise GangflowError(f"Run {records} is a sweep. For --task and --rank, name the run of one combination.")
+    sweep.show_metrics(records, names, as_json)
+
+
+def _follower_class(records: RunRecords) -> type[Follower]:
+    if records.run()["kind"] != "sweep":
+        return Follower
+    from gangflow.cli.sweep import SweepFollower  # which only a sweep pays for
+
+    return SweepFollower
 
 
 @main.command(epilog=examples("gangflow attach Train", "gangflow attach train/1798202004243840 --output out"))
@@ -252,9 +276,9 @@ def metrics(run: str, task: str | None, names: tuple[str, ...], rank: int | None
 def attach(run: str, output: Path | None, shown_ranks: str | None, **where: Any) -> None:
     """Show a run from its start to its end, and exit with its code. Ctrl-C leaves it running."""
     records = _any_run(run, where)
-    follower = Follower(records, lambda task, rank: True, True, shown_ranks)
+    follower = _follower_class(records)(records, lambda task, rank: True, True, shown_ranks)
     about = records.run()
-    if output and about["kind"] != "script":
+    if output and about["kind"] not in ("script", "sweep"):
         raise GangflowError(f"--output is for a script, and {records} is a {about['kind']}. Leave it out.")
     try:
         if output:
@@ -272,9 +296,13 @@ def attach(run: str, output: Path | None, shown_ranks: str | None, **where: Any)
 
 
 def _follow_with_output(follower: Follower, records: RunRecords, folder: Path) -> None:
-    from gangflow.gang.durable.reading import output_paths  # only --output pays for these imports
+    from gangflow.cli.sweep import SweepFollower  # only --output pays for these imports
+    from gangflow.gang.durable.reading import output_paths
     from gangflow.runner.script.run import OutputFollower
 
+    if isinstance(follower, SweepFollower):
+        follower.bring_output_to(folder)
+        return follower.follow()
     paths = output_paths(records, str(folder))
     if not paths:
         return follower.follow()

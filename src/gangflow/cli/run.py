@@ -41,6 +41,7 @@ _EXAMPLES = examples(
     "gangflow run --nodes 2 --nproc-per-node 4 train.py --epochs 3",
     "gangflow run --nodes 2 --with kubernetes:image=IMAGE,gpu=1 train.py",
     "gangflow run --framework tensorflow --role chief=1 --role ps=2 train.py",
+    "gangflow run --sweep lr=0.1,0.01 --max-workers 2 train.py --lr {lr}",
     "gangflow run job.yaml",
     "gangflow run flow.py --alpha 0.1",
 )
@@ -93,6 +94,8 @@ class _RunCommand(click.Command):
 @click.option("--output", multiple=True, metavar="DIR", help="A folder that outlasts restarts, and comes back here.")
 @click.option("--checkpoint-dir", multiple=True, metavar="DIR", help="The same, but it does not come back.")
 @click.option("--from", "from_run", metavar="RUN", help="Start with the folders of that run, of any script.")
+@click.option("--sweep", multiple=True, metavar="NAME=A,B", help="Run once for each value, with {NAME} filled in.")
+@click.option("--max-workers", type=int, metavar="N", help="How many of a sweep's gangs run at a time; 1 by default.")
 @click.option("--with", "specs", multiple=True, metavar="SPEC", help="kubernetes[:KEY=VALUE,...] or resources:...")
 @click.option("--resume", metavar="RUN", help="Adopt a run whose launcher was lost, or go on from its checkpoints.")
 @click.option("--detach", is_flag=True, help="Run on Kubernetes with no launcher here, and return at once.")
@@ -131,7 +134,6 @@ def run_command(context: click.Context, /, **given: Any) -> None:
     from gangflow.cli import script
     from gangflow.cli.running import run_in_terminal
     from gangflow.cli.terminal.display import Terminal
-    from gangflow.runner.script.run import ScriptRun
 
     if given["dry_run"]:
         return script.print_dry_run(script_of(given), settings, store, given["detach"])
@@ -139,7 +141,7 @@ def run_command(context: click.Context, /, **given: Any) -> None:
         if given["shown_ranks"]:
             raise GangflowError("--detach shows no output. Give --ranks to `gangflow attach`.")
         return script.detached(script_of(given), settings, store, given["quiet"])
-    script_run = ScriptRun(script_of(given), settings, store)
+    script_run = script.run_of(script_of(given), settings, store)
     context.exit(run_in_terminal(script_run, Terminal(given["quiet"], given["shown_ranks"])))
 
 
@@ -153,11 +155,20 @@ def script_of(given: dict[str, Any]) -> Script:
     command = ["-m", *given["command"]] if given["is_module"] else list(given["command"])
     return Script(**{name: given[name] for name in Script._fields if name in given})._replace(
         command=command,
+        sweep=_sweep(given.get("sweep", ())),
         roles=_roles(given["roles"]),
         env=dict(map(_variable, given["env"])),
         kubernetes=added.get("kubernetes"),
         resources=added.get("resources"),
     )
+
+
+def _sweep(texts: tuple[str, ...]) -> dict[str, list[str]]:
+    if not texts:
+        return {}
+    from gangflow.runner.sweep import grid  # which only a sweep pays for
+
+    return grid.parse(texts)
 
 
 def _roles(texts: tuple[str, ...]) -> dict[str, dict[str, Any]]:

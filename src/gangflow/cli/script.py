@@ -1,6 +1,7 @@
 """`gangflow run --dry-run` and `--detach` for a script."""
 
 import shlex
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,19 +11,40 @@ from gangflow.core.gang import Gang, StoreAddress, roles_by_rank
 from gangflow.core.redaction import from_environment
 from gangflow.core.script import Script
 from gangflow.core.settings import Settings
+from gangflow.exception import GangflowError
 from gangflow.gang import barrier
 from gangflow.runner.script.run import ScriptRun
+
+if TYPE_CHECKING:
+    from gangflow.runner.sweep.run import SweepRun
+
+
+def run_of(
+    script: Script, settings: Settings, address: StoreAddress, is_unattended: bool = False
+) -> "ScriptRun | SweepRun":
+    """Return the run of a script, which may be a sweep."""
+    if script.sweep:
+        from gangflow.runner.sweep.run import SweepRun  # which only a sweep pays for
+
+        return SweepRun(script, settings, address, is_unattended)
+    if script.max_workers is not None:
+        raise GangflowError("--max-workers is for --sweep, and a script is one gang. For its size, give --nodes.")
+    return ScriptRun(script, settings, address, is_unattended)
 
 
 def detached(script: Script, settings: Settings, address: StoreAddress, quiet: bool) -> None:
     from gangflow.cli.deploy import detach_script
 
-    detach_script(ScriptRun(script, settings, address, is_unattended=True), Terminal(quiet))
+    detach_script(run_of(script, settings, address, is_unattended=True), Terminal(quiet))
 
 
 def print_dry_run(script: Script, settings: Settings, store: StoreAddress, detach: bool) -> None:
     """Print the objects for Kubernetes, or the command and variables of each local rank."""
-    script_run = ScriptRun(script, settings, store, is_unattended=detach)
+    script_run = run_of(script, settings, store, is_unattended=detach)
+    if not isinstance(script_run, ScriptRun):
+        from gangflow.cli import sweep  # which only a sweep pays for
+
+        return sweep.print_dry_run(script_run.plan, detach)
     gang = script_run.gang
     for text in script_run.plan.notices:
         click.echo(text, err=True)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from gangflow.cli.running import exit_code
+from gangflow.cli.script import run_of
 from gangflow.cli.shared import exit_at_once
 from gangflow.cli.terminal.progress import Progress
 from gangflow.core.events import Event
@@ -17,7 +18,6 @@ from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
 from gangflow.runner import api, debug_log
 from gangflow.runner.lifecycle import Abandoned
-from gangflow.runner.script.run import ScriptRun
 from gangflow.store.location import locate
 from gangflow.store.runs import RunRecords
 
@@ -32,8 +32,12 @@ def main() -> None:
         settings = Settings.load()
         if debug_log.is_asked_for(settings):
             debug_log.enable()
-        script_run = ScriptRun(script, settings, locate(settings))
+        script_run = run_of(script, settings, locate(settings))
         end = api.start(script_run, _JsonListener())
+        if script.sweep:
+            from gangflow.runner.sweep import results  # which only a sweep pays for
+
+            _write({"results": results.of(script_run.records)})
         _write({"outcome": [end["state"], exit_code(script_run.run, end), end["report"]]})
     except GangflowError as error:
         _write({"error": str(error)})

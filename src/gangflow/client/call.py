@@ -106,7 +106,7 @@ def _checked(function: Callable[..., Any], args: Iterable[object], kwargs: Mappi
 
 
 def _script(options: dict[str, Any]) -> Script:
-    known = {*Script._fields, "args", "kwargs", "quiet", "ranks"} - {"command"}
+    known = {*Script._fields, "args", "kwargs", "quiet", "ranks"} - {"command", "sweep", "max_workers"}
     for name in options.keys() - known:
         hint = nearest(name, known)
         raise GangflowError(f"call has no option '{name}'. The function's own arguments go in kwargs=. {hint}")

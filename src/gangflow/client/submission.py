@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from gangflow.client.launcher import Launcher
 from gangflow.core.debug import ignoring
 from gangflow.core.events import Event
-from gangflow.core.records import Report
+from gangflow.core.records import CombinationResult, Report
 from gangflow.core.script import Script
 from gangflow.exception import GangflowError
 
@@ -31,6 +31,7 @@ class Submission:
 
     def __init__(self, script: Script) -> None:
         request = json.dumps(script._asdict(), default=plain).encode() + b"\n"
+        self._is_sweep = bool(script.sweep)
         self._launcher = Launcher()
         self._launcher.start([sys.executable, "-c", _LAUNCHER], captured=["stdout"], request=request)
         self.run = self._find("run")
@@ -46,6 +47,13 @@ class Submission:
         except subprocess.TimeoutExpired:
             raise TimeoutError(f"Run {self.run} is still running after {timeout:g} s.") from None
         return Outcome(*self._find("outcome"))
+
+    def results(self) -> list[CombinationResult]:
+        """Wait for a sweep's end, and return each combination's values, run, state and last metrics."""
+        if not self._is_sweep:
+            raise GangflowError(f"Run {self.run} is no sweep. Its outcome comes from wait().")
+        self.wait()
+        return list(self._find("results"))
 
     def stop(self) -> Outcome:
         """Stop the ranks, with their grace period. A run that has ended keeps its outcome."""
@@ -84,4 +92,6 @@ def submit(script: Script) -> Submission:
 
 def plain(value: object) -> object:
     """Return an option's value in a form that JSON has."""
+    if isinstance(value, range):  # of a sweep's values
+        return list(value)
     return dict(value) if isinstance(value, Mapping) else str(value)

@@ -9,7 +9,7 @@ Kind = Literal[
     "collective_timeout", "collective_mismatch", "deadlock",
     "stalled", "pod_deleted", "preempted", "drained", "suspended", "node_lost", "stale_import", "resized", "updated",
     "image_pull", "no_python", "missing_reference", "refused", "start_timeout", "gang_deleted",
-    "hardware", "node_check",
+    "hardware", "node_check", "combination",
 ]  # fmt: skip
 
 
@@ -70,6 +70,7 @@ ADVICE: dict[Kind, str] = {
     "stale_import": "Resume the run.",
     "hardware": "Check the node's GPUs with `nvidia-smi -q` and `dmesg`, or have it drained. Then resume.",
     "node_check": "Mend the check or the node, then resume. The check runs in a shell, with the task's code.",
+    "combination": "`gangflow why` on each failed run says why. Resuming skips those that have succeeded.",
     "resized": "Resume the run.",
     "updated": "Resume the run.",
     "image_pull": "Check the image's name and tag, and image_pull_secrets for a private registry.",

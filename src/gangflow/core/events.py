@@ -11,8 +11,9 @@ Line = tuple[float, str, str]  # time, "stdout" or "stderr", text
 
 class _Event(TypedDict):
     kind: Literal[
-        "notice", "waiting", "started", "output", "restarting", "finished", "reused", "caught", "debugger", "held"
-    ]
+        "notice", "waiting", "started", "output", "restarting", "finished", "reused", "caught", "debugger", "held",
+        "ended",
+    ]  # fmt: skip
 
 
 class Event(_Event, total=False):
@@ -20,7 +21,7 @@ class Event(_Event, total=False):
 
     notice: text, and task if it is an alert. waiting: task, text. started: task, attempt, nodes.
     output: task, rank, lines, is_bar. restarting: task, verdict, wait. finished, reused and caught: task, verdict.
-    held: task, verdict, until.
+    held: task, verdict, until. ended: task, text; the run of one of a sweep's combinations is over.
     debugger: task, attempt, text; a rank waits in the debugger, and no terminal watches it.
     """
 

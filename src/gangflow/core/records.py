@@ -183,7 +183,7 @@ class AttemptAlerts(TypedDict):
     alerts: list[Alert]
 
 
-RunKind = Literal["flow", "script", "manifest"]
+RunKind = Literal["flow", "script", "manifest", "sweep"]
 
 
 class ResourceRequest(TypedDict):
@@ -308,6 +308,31 @@ class Run(_Run, total=False):
     call: CallSpec
     defers_constants: bool  # it is a deployment's, so its first task works out the class constants, and records them
     launch: LaunchRecord  # older runs lack it
+    sweep: str  # as FLOW/ID, if the run is one of its combinations
+    combination: dict[str, str]  # its values in that sweep
+
+
+class Combination(TypedDict):
+    """One combination of a sweep's values."""
+
+    values: dict[str, str]
+    run: str  # as FLOW/ID; one that had succeeded before a resume stays
+    folder: str  # the name of its share of a folder
+
+
+class Combinations(TypedDict):
+    """A sweep's combinations, in their order."""
+
+    combinations: list[Combination]
+
+
+class CombinationResult(TypedDict):
+    """How far one of a sweep's combinations has got. It is read from other records, and is not stored."""
+
+    values: dict[str, str]
+    run: str
+    state: str
+    metrics: dict[str, float]  # the last value of each
 
 
 class Report(TypedDict):

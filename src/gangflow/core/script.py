@@ -65,3 +65,7 @@ class Script(NamedTuple):
     """The name of the run. By default it is that of the script or the program."""
     tags: Sequence[str] = ()
     """Tags, to find the run by."""
+    sweep: Mapping[str, Sequence[object]] = {}
+    """Values by name. The script runs once for each combination, with each `{name}` filled in."""
+    max_workers: int | None = None
+    """How many of a sweep's combinations run at a time: 1 by default."""

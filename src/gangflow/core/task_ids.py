@@ -12,7 +12,7 @@ A script's one task is named after the script, and a manifest's tasks after its 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 EXIT_HOOK = "_exit_hook"  # the task of a flow's exit hooks; no step can have this name
@@ -77,6 +77,11 @@ def split_task_id(task_id: str) -> tuple[str, int]:
 def step_name(task_id: str) -> str:
     """Return the step that a task belongs to."""
     return task_id.partition("-")[0]
+
+
+def label_of(combination: Mapping[str, str]) -> str:
+    """Return the name of one of a sweep's combinations, which stands for a task wherever the sweep is shown."""
+    return ",".join(f"{name}={value}" for name, value in combination.items())
 
 
 def indices_of(text: str) -> tuple[int, ...]:

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from gangflow.runner.api import Listener
     from gangflow.runner.flow import FlowRun
     from gangflow.runner.script.run import ScriptRun
+    from gangflow.runner.sweep.run import SweepRun
+    from gangflow.runner.sweep.schedule import Sweep
 
 CA_BUNDLE = "ca_bundle.pem"  # the launcher's certificates, beside the source
 _ROOT = Path(PACKAGE)
@@ -54,7 +56,7 @@ class Bundle(NamedTuple):
     """A run's plan and settings. It can be a pickle, since the source that reads it is stored with it."""
 
     run: Run  # that of a deployment has no id
-    work: Gangs | Gang  # of a flow, or of a script
+    work: "Gangs | Gang | Sweep"  # of a flow, of a script, or of a sweep
     variables: dict[str, str]  # the launcher's settings
     context: str | None = None  # of the launcher's kubeconfig
     max_workers: int = 1
@@ -79,7 +81,6 @@ class Bundle(NamedTuple):
     @classmethod
     def of_script(cls, script_run: "ScriptRun", variables: dict[str, str], listener: "Listener") -> "Bundle":
         """Store a script's code and folders, and return its bundle."""
-        from gangflow.gang.envs import pypi  # it imports uv, which most pods that load a bundle lack
         from gangflow.runner.script.run import output_command
 
         script_run.store(listener)
@@ -88,9 +89,22 @@ class Bundle(NamedTuple):
             notices.append(f"{output_command(script_run.records)} brings back the output.")
         for text in notices:
             listener.emit({"kind": "notice", "text": text})
-        wanted = script_run.gang.assignment["program"]["packages"]
-        indexes = pypi.index_settings(wanted["folder"] or ".") if wanted else None
-        return cls(script_run.run, script_run.gang, variables, indexes=indexes)
+        return cls(script_run.run, script_run.gang, variables, indexes=_indexes_for(script_run.gang))
+
+    @classmethod
+    def of_sweep(cls, sweep_run: "SweepRun", variables: dict[str, str], listener: "Listener") -> "Bundle":
+        """Store a sweep's code and its combinations' folders, and return its bundle."""
+        from gangflow.runner.script.run import output_command
+
+        sweep = sweep_run.store(listener)
+        plan = sweep_run.plan
+        if not sweep.planned:
+            raise GangflowError(f"Every combination of {plan.script.resume} has succeeded, so nothing is left to run.")
+        if plan.script.output:
+            plan.notices.append(f"{output_command(plan.records)} brings back the output.")
+        for text in plan.notices:
+            listener.emit({"kind": "notice", "text": text})
+        return cls(plan.run, sweep, variables, indexes=_indexes_for(plan.whole.gang))
 
     @property
     def settings(self) -> Settings:
@@ -103,6 +117,13 @@ class Bundle(NamedTuple):
 
     def packed(self) -> bytes:
         return zlib.compress(pickle.dumps(self, protocol=5))
+
+
+def _indexes_for(gang: Gang) -> IndexSettings | None:
+    from gangflow.gang.envs import pypi  # it imports uv, which most pods that load a bundle lack
+
+    wanted = gang.assignment["program"]["packages"]
+    return pypi.index_settings(wanted["folder"] or ".") if wanted else None
 
 
 def _without_user_objects(step: StepPlan) -> StepPlan:

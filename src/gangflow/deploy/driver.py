@@ -23,11 +23,13 @@ from gangflow.gang.backends.local.spawner import AgentSpawner
 from gangflow.kube.api import ApiError
 from gangflow.kube.objects import Object, moment_of
 from gangflow.runner.event_log import EventLog
+from gangflow.runner.gangs import Gangs
 from gangflow.runner.launch import Launch
 from gangflow.runner.lifecycle import Failed, abandon, run_loop
 from gangflow.runner.owner import Owner
 from gangflow.runner.owner_pods import end_of_driver
 from gangflow.runner.script.run import run_script
+from gangflow.runner.sweep.schedule import Scheduler, Sweep, Turn, run_combination
 from gangflow.runner.tasks import run_flow
 from gangflow.store.lease import Lease, StillDriven
 from gangflow.store.location import open_store
@@ -87,7 +89,8 @@ class Driver:
         self._lease = lease
         self._events = EventLog(records)
         self._launch = Launch(records, run, spawner, bundle.settings, self._events.emit, lease, owner=job)
-        self._work = bundle.work if isinstance(bundle.work, Gang) else bundle.gangs(run, address)
+        self._job = job
+        self._work = bundle.gangs(run, address) if isinstance(bundle.work, Gangs) else bundle.work
 
     async def drive(self) -> None:
         """Do the work, and record the run's end. Raises `Abandoned` if that is left to the next pod."""
@@ -109,13 +112,24 @@ class Driver:
         try:
             if isinstance(self._work, Gang):
                 await run_script(self._launch, self._work)
+            elif isinstance(self._work, Sweep):
+                await Scheduler(self._launch, self._work, self._run_combination).run()
             else:
                 await run_flow(self._launch, self._work, self._bundle.max_workers)
         except GangflowError as error:
             raise Failed.outside_tasks("driver", str(error)) from None
 
+    async def _run_combination(self, turn: Turn) -> None:
+        """Drive one of a sweep's runs, which has the same owner and events of its own."""
+        records = turn.records
+        records.owner.claim(self._records.owner.require())
+        events = EventLog(records, turn.planned.label)
+        settings = self._bundle.settings
+        launch = Launch(records, turn.planned.run, None, settings, events.emit, turn.lease, owner=self._job)
+        await run_combination(launch, turn.planned.gang, turn, afterwards=lambda end: asyncio.to_thread(events.flush))
+
     async def _afterwards(self, end: End) -> None:
-        if self._bundle.hooks and not isinstance(self._work, Gang):
+        if self._bundle.hooks and isinstance(self._work, Gangs):
             await self._bundle.hooks.call(self._work, end["state"], self._launch.run_gang, self._events.emit)
         await asyncio.to_thread(self._report, end)
 

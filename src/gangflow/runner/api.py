@@ -4,6 +4,7 @@ A run is started from a `Workload`, which is one of:
 
     flow.FlowRun(flow, options)               or, to resume, FlowRun.resuming(...)
     script.run.ScriptRun(script, ...)         which resumes if the script says so
+    sweep.run.SweepRun(script, ...)           the same, for each combination of some values
     manifests.run.workload.ManifestRun(...)   which lies above this folder
     trial.TrialRun(...)                       the gang of `gangflow doctor`
 
@@ -238,8 +239,24 @@ def stop(
         _end_owner(records)
         asyncio.run(launch.clear(records, settings, emit))
     lifecycle.end_unattended(records)
+    if records.combinations.exists():
+        _stop_combinations(records, settings, emit)
     state = state_of(records)
     return StopResult(was_held or (not had_ended and state is State.STOPPED), state, tasks)
+
+
+def _stop_combinations(sweep: RunRecords, settings: Settings, emit: Emit) -> None:
+    """Stop the runs that a sweep's launcher has left, unless a later sweep has adopted them."""
+    from gangflow.runner.sweep import members  # which only a sweep pays for
+
+    def stop_if_left(member: members.Member) -> None:
+        records = member.records
+        if records.run_record.exists() and not records.end():
+            with debug.ignoring(StillDriven):
+                Lease.take(records)
+                launch.wind_up(records, settings, emit)
+
+    fetching.in_threads(stop_if_left, members.of(sweep), fetching.AT_ONCE)
 
 
 def _wait_for_launcher(records: RunRecords) -> None:
@@ -252,7 +269,7 @@ def _wait_for_launcher(records: RunRecords) -> None:
 
 
 def _end_owner(records: RunRecords) -> None:
-    if not records.owner.read() or records.end():
+    if not records.owner.read() or records.end() or records.sweep():  # whose driver has other runs too
         return
     from gangflow.runner.owner import Owner  # loads the Kubernetes client
 

@@ -13,13 +13,15 @@ from gangflow.store.runs import RunRecords
 class EventLog:
     """Prints each event, and stores all but the tasks' output."""
 
-    def __init__(self, records: RunRecords) -> None:
+    def __init__(self, records: RunRecords, label: str = "") -> None:
+        """`label` is printed in place of the task, for a run that shares its pod's log with others."""
         self._records = records
+        self._label = label
         self._writer = concurrent.futures.ThreadPoolExecutor(1)  # a slow store must not hold up the scheduler
         self._last_texts: dict[str, str] = {}  # by task
 
     def emit(self, event: Event) -> None:
-        task = event.get("task", "")
+        task = self._label or event.get("task", "")
         if event["kind"] == "output":  # which the tasks store themselves
             label = task if event["rank"] is None else f"{task} rank {event['rank']}"
             for _, stream, text in event["lines"]:

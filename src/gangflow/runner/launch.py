@@ -16,13 +16,13 @@ from gangflow.gang.backends.local.spawner import AgentSpawner
 from gangflow.gang.backends.registry import BackendType
 from gangflow.gang.supervisor import run_gang
 from gangflow.runner import holds
-from gangflow.runner.lifecycle import Afterwards, end_unattended, supervise
+from gangflow.runner.lifecycle import Afterwards, OnInterrupt, end_unattended, supervise
 from gangflow.runner.waits import Waits
 from gangflow.store.lease import Lease
 from gangflow.store.location import RELAY
 from gangflow.store.runs import RunRecords
 
-_RELAYED = (
+RELAYED = (
     "Pods reach the store through this process. If it is lost they keep running, and wait to be resumed when they "
     "need the store. For long runs use a bucket (--datastore) or a store_claim."
 )
@@ -35,14 +35,18 @@ class Launch:
         self,
         records: RunRecords,
         run: Run,
-        spawner: AgentSpawner,
+        spawner: AgentSpawner | None,
         settings: Settings,
         emit: Emit,
         lease: Lease | None,
         watch: Watch | None = None,
         owner: dict[str, Any] | None = None,
+        gpus: Sequence[str] | None = None,
     ) -> None:
-        """`lease` is given if it has been taken already. A driver gives the object that owns its run as `owner`."""
+        """`lease` is given if it has been taken already. A driver gives the object that owns its run as `owner`.
+
+        With no `spawner`, no gang can run on this machine. `gpus` are those that it may use here, if not all.
+        """
         self.records = records
         self._waits = Waits(emit)
         self.emit = self._waits.emit
@@ -52,8 +56,10 @@ class Launch:
         self._lease = lease
         self._watch = watch
         self._heartbeat_timeout = heartbeat_timeout(settings)
-        self._context = BackendContext(records, settings, self.emit, spawner, owner)
-        self._backends: dict[BackendType, Backend] = {registry.LOCAL: registry.LOCAL.create(self._context)}
+        self._context = BackendContext(records, settings, self.emit, spawner, owner, gpus=gpus)
+        self._backends: dict[BackendType, Backend] = {}
+        if spawner:
+            self._backends[registry.LOCAL] = registry.LOCAL.create(self._context)
         self._running: dict[asyncio.Task[Verdict], BackendType] = {}
         self._holdable: dict[str, TaskSpec] = {}  # by task
         self._is_leaving = False
@@ -64,12 +70,13 @@ class Launch:
         notices: Sequence[str],
         work: Callable[[], Coroutine[Any, Any, None]],
         afterwards: Afterwards | None = None,
-        on_sigterm: Callable[[Callable[[], None]], None] | None = None,
+        on_sigterm: OnInterrupt | None = None,
+        on_interrupt: OnInterrupt | None = None,
     ) -> End:
         """Do the run's work, and return its end.
 
-        `samples` has one of each gang that will not run on this machine. `afterwards` and `on_sigterm` are those
-        of `supervise`.
+        `samples` has one of each gang that will not run on this machine. The last three arguments are those of
+        `supervise`.
         """
         await self._prepare(samples)
         lease = self._lease or Lease.take(self.records)
@@ -77,9 +84,8 @@ class Launch:
         for backend in self._backends.values():
             backend.record_sites()
         self._announce(samples, notices)
-        return await supervise(
-            self.records, lease, self._waits, work(), self._clean_up, afterwards, on_sigterm, self._leave_running
-        )
+        hooks = (afterwards, on_sigterm, self._leave_running, on_interrupt)
+        return await supervise(self.records, lease, self._waits, work(), self._clean_up, *hooks)
 
     async def run_gang(self, gang: Gang) -> Verdict:
         """Run a task on its back end, and return its last verdict."""
@@ -135,7 +141,7 @@ class Launch:
         texts = [f"Run {self.records} {how}.", *notices]
         relayed = [gang for gang in samples if gang.assignment["store"] == RELAY]
         if any(self._type_for(gang).outlives_launcher for gang in relayed):
-            texts.append(_RELAYED)
+            texts.append(RELAYED)
         for text in texts:
             self.emit({"kind": "notice", "text": text})
 

@@ -32,8 +32,10 @@ from gangflow.store.lease import RENEWAL_SECONDS, Lease
 from gangflow.store.runs import RunRecords, new_run_id
 
 T = TypeVar("T")
+STOPPING = "Stopping. Press Ctrl-C again not to wait out the grace period."
 _abandoned_tasks: set["asyncio.Task[Any]"] = set()  # kept, since collecting one would run its `finally` blocks
 Afterwards = Callable[[End], Coroutine[Any, Any, None]]  # what is done once a run's outcome is known
+OnInterrupt = Callable[[Callable[[], None]], None]  # is given the function that interrupts a run
 
 
 class Abandoned(SystemExit):
@@ -147,13 +149,15 @@ async def supervise(
     work: Coroutine[Any, Any, None],
     clean_up: Callable[[End], Awaitable[None]],
     afterwards: Afterwards | None = None,
-    on_sigterm: Callable[[Callable[[], None]], None] | None = None,
+    on_sigterm: OnInterrupt | None = None,
     leaves_pods: Callable[[], Awaitable[bool]] | None = None,
+    on_interrupt: OnInterrupt | None = None,
 ) -> End:
     """Run `work`, then `afterwards`, then `clean_up`, and record the run's end. Call it under `run_loop`.
 
     Ctrl-C, SIGTERM, SIGHUP and `gangflow stop` cancel `work`, or `afterwards` once that has begun. If `on_sigterm` is
     given, it decides: it gets the function that cancels. On SIGHUP the run is abandoned if `leaves_pods` says yes.
+    A run that shares its process is given `on_interrupt`, which gets that function in place of all signals.
     """
     emit = waits.emit
     working = asyncio.create_task(work)
@@ -164,7 +168,7 @@ async def supervise(
         nonlocal is_ending
         is_ending = True
         debug.log("Run %s is interrupted", records)
-        emit({"kind": "notice", "text": "Stopping. Press Ctrl-C again not to wait out the grace period."})
+        emit({"kind": "notice", "text": STOPPING})
         working.cancel()
 
     async def hang_up() -> None:
@@ -180,12 +184,15 @@ async def supervise(
 
     renewing = asyncio.create_task(_renew_lease(records, lease, waits, interrupt))
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGINT, interrupt)
-    if on_sigterm:
-        loop.add_signal_handler(signal.SIGTERM, on_sigterm, interrupt)
+    if on_interrupt:
+        on_interrupt(interrupt)
     else:
-        loop.add_signal_handler(signal.SIGTERM, interrupt)
-    _on_hangup(start_hanging_up)
+        loop.add_signal_handler(signal.SIGINT, interrupt)
+        if on_sigterm:
+            loop.add_signal_handler(signal.SIGTERM, on_sigterm, interrupt)
+        else:
+            loop.add_signal_handler(signal.SIGTERM, interrupt)
+        _on_hangup(start_hanging_up)
     state = "failed"
     report = None
     try:

@@ -119,7 +119,7 @@ def end_of_workflow(records: RunRecords, workflow: Object | None) -> End:
 def end_of_driver(records: RunRecords, reason: str) -> End:
     """Return the end of a run whose driver never began."""
     cause: Cause = {"kind": "refused", "message": f"The driver's pod cannot start: {reason}"}
-    is_script = records.run()["kind"] == "script"
+    is_script = records.run()["kind"] in ("script", "sweep")
     failure = Failed.for_cause(DRIVER, cause, is_script=is_script, otherwise="Mend that, then start the run again.")
     return {"state": "failed", "time": time.time(), "report": failure.report}
 

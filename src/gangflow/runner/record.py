@@ -41,8 +41,16 @@ def keeps_arguments(settings: Settings) -> bool:
 class Recorder:
     """Fills in one run's `record`. Making one asks git, so make it before the run can change any file."""
 
-    def __init__(self, settings: Settings, file: Path | None, has_pods: bool, script: Script | None = None) -> None:
-        """`file` is the script, the flow's file or the manifest."""
+    def __init__(
+        self,
+        settings: Settings,
+        file: Path | None,
+        has_pods: bool,
+        script: Script | None = None,
+        like: LaunchRecord | None = None,
+    ) -> None:
+        """`file` is the script, the flow's file or the manifest. `like` gives the commit and the code."""
+        folders = [Path(absolute(file)).parent, Path.cwd()] if file else [Path.cwd()]
         given = {name: os.environ[name] for name in script.secrets} if script else {}
         env = {name: str(value) for name, value in script.env.items()} if script else {}
         self._masker = Masker(masking.secret_values(given, env, os.environ))
@@ -56,8 +64,8 @@ class Recorder:
             "host": socket.gethostname(),
             "folder": os.getcwd(),
             "home": absolute("~"),
-            "commit": git.commit_of([Path(absolute(file)).parent, Path.cwd()] if file else [Path.cwd()]),
-            "code": None,
+            "commit": like["commit"] if like else git.commit_of(folders),
+            "code": like["code"] if like else None,
         }
 
     def of_script(self, script: Script) -> LaunchRecord:

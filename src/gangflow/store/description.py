@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gangflow.core.records import Commit, LaunchRecord, Ref, Run
+from gangflow.core.task_ids import label_of
 from gangflow.core.values import size_text
 from gangflow.store import code_versions, tags
 from gangflow.store.runs import RunRecords
@@ -36,7 +37,9 @@ def describe(records: RunRecords, run: Run) -> dict[str, str]:
         "resumes": f"{run['flow']}/{run['origin']}" if run["origin"] else "",
         "from step": run["rerun"] or "",
         "command": command_of(run),
+        "sweep": run.get("sweep", ""),
     }
+    rows |= {f"swept {name}": value for name, value in run.get("combination", {}).items()}
     rows |= {f"parameter {name}": text for name, text in parameters_of(run).items()}
     rows |= _launched(launch) if launch else _of_older_run(records, run)
     rows |= _code(records, run)
@@ -44,6 +47,8 @@ def describe(records: RunRecords, run: Run) -> dict[str, str]:
     for image in records.images.read_all().values():
         digests.setdefault(image["image"], []).append(image["digest"])
     rows |= {f"image {name}": ", ".join(sorted(digests[name])) for name in sorted(digests)}
+    swept = records.combinations.read() if run["kind"] == "sweep" else None
+    rows |= {f"run of {label_of(each['values'])}": each["run"] for each in (swept["combinations"] if swept else ())}
     return {name: text for name, text in rows.items() if text}
 
 
@@ -70,7 +75,12 @@ def differences(described: Sequence[Mapping[str, str]]) -> dict[str, list[str | 
 
 def inputs_of(run: Run) -> dict[str, str]:
     """Return a flow's parameters, or a script's arguments, for a list of runs. It makes no request."""
-    return parameters_of(run) if run["kind"] == "flow" else arguments_of(run)
+    if run["kind"] == "flow":
+        return parameters_of(run)
+    arguments = {} if run["kind"] == "sweep" else arguments_of(run)  # whose placeholders are no values
+    shown = {(name.lstrip("-+~").replace("-", "_"), text) for name, text in arguments.items()}
+    swept = run.get("combination", {})
+    return {name: it for name, it in swept.items() if (name.replace("-", "_"), it) not in shown} | arguments
 
 
 def command_of(run: Run) -> str:
@@ -78,7 +88,7 @@ def command_of(run: Run) -> str:
     launch = run.get("launch")
     if not launch:
         return ""
-    is_cut = launch["omits_arguments"] and run["kind"] == "script"
+    is_cut = launch["omits_arguments"] and run["kind"] in ("script", "sweep")
     return shlex.join(launch["command"]) + (" (arguments are not recorded)" if is_cut else "")
 
 
@@ -156,7 +166,7 @@ def _option(name: str, value: Any) -> dict[str, str]:
         return {f"--with {kind}": arguments or "given" for kind, _, arguments in specs}
     if name in ("kubernetes", "resources"):
         return {f"--with {name}": "given"} | {f"--with {name}:{key}": _text(it) for key, it in value.items()}
-    if name in ("env", "roles", "config"):
+    if name in ("env", "roles", "config", "sweep"):
         return {f"{flag} {key}": _text(item) for key, item in dict(value).items()}
     return {} if name == "name" else {flag: "given" if value is True else _text(value)}
 

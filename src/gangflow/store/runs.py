@@ -127,6 +127,11 @@ class RunRecords:
         """The latest of each task that has been held."""
         return self._folder("holds")
 
+    @property
+    def combinations(self) -> Record[shapes.Combinations]:
+        """A sweep's."""
+        return self._record("combinations")
+
     # The run's objects in a cluster.
 
     @property
@@ -313,6 +318,11 @@ class RunRecords:
 
     def end(self) -> End | None:
         return self.end_record.read()
+
+    def sweep(self) -> "RunRecords | None":
+        """Return the sweep of which the run is one combination, if it is."""
+        run = self.run_record.read()
+        return RunRecords(self.store, *run["sweep"].split("/")) if run and "sweep" in run else None
 
     def origins(self) -> "Iterator[tuple[RunRecords, Run]]":
         """Yield this run, the one that it resumed, and so on. Runs that are set aside count too."""

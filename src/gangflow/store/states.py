@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gangflow.core.records import LeaseHolder
 from gangflow.core.task_ids import step_name
 from gangflow.store.code_versions import has_newer
-from gangflow.store.lease import newest_lease, seems_alive
+from gangflow.store.lease import has_launcher, newest_lease, seems_alive
 from gangflow.store.runs import RunRecords
 
 _NEWEST_EVENTS = 10  # that are read, since a live page asks every other second
@@ -38,6 +38,9 @@ def state_and_reason(records: RunRecords, is_ownerless: Callable[[RunRecords], b
     if end:
         return State(end["state"]), ""
     _, holder = newest_lease(records)
+    sweep = None if holder else records.sweep()
+    if sweep and not sweep.end() and has_launcher(sweep):
+        return State.WAITING, f"its turn in {sweep}"
     is_lost = is_ownerless(records) if records.owner.read() else not seems_alive(holder)
     if not is_lost:
         reason = reason_under(records, holder)

@@ -88,6 +88,10 @@ class Board:
         self._graph = graph["steps"]
         self.max_workers = max_workers
         self.steps = _steps_of(self._graph)
+        self._sweep = None  # the step that has all tasks, if those are a sweep's combinations
+        if "combinations" in graph:
+            self._sweep = self.steps["sweep"] = Step("sweep", foreach="sweep")
+            self._sweep.ready = graph["combinations"]
         self._finished: set[str] = set()
 
     def see(self, name: str, ranks: list[Rank], now: float) -> None:
@@ -106,7 +110,7 @@ class Board:
 
     def hear(self, event: Event, now: float) -> None:
         """Record an event of the run."""
-        if event["kind"] in ("finished", "reused"):
+        if event["kind"] in ("finished", "reused", "ended"):
             return self._finish(event, now)
         task = self._task(event["task"], now) if "task" in event else None
         if not task:
@@ -125,7 +129,7 @@ class Board:
             self.step_of(task.name).caught += 1
 
     def step_of(self, task: str) -> Step:
-        name = step_name(task)
+        name = self._sweep.name if self._sweep else step_name(task)
         if name not in self.steps:  # a script, or the exit hooks
             self.steps[name] = Step(name)
         return self.steps[name]

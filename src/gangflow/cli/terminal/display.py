@@ -44,6 +44,7 @@ class Terminal:
         self._waiting: dict[str, str] = {}  # by task, the reason last shown
         self._live: Live | None = None
         self._summary: Summary | None = None
+        self._is_sweep = False
         self._console: Console | None = None
         self._prompting: asyncio.Task[None] | None = None
         self._held: HeldEvents | None = None  # while a rank has the terminal
@@ -70,8 +71,13 @@ class Terminal:
     def begin(self, records: RunRecords, run: Run, max_workers: int | None = None) -> Watch | None:
         """Begin to show a run. If there is a view, return the function that tells it what ranks are doing."""
         self._records = records
-        self._summary = Summary(run)
-        return self._live.begin(run["graph"], max_workers) if self._live else None
+        graph = run["graph"]
+        self._is_sweep = run["kind"] == "sweep"
+        if self._is_sweep:
+            graph = {**graph, "combinations": len(records.combinations.require()["combinations"])}
+        else:
+            self._summary = Summary(run)
+        return self._live.begin(graph, max_workers) if self._live else None
 
     @property
     def draw(self) -> Draw | None:
@@ -158,6 +164,8 @@ class Terminal:
 
     def conclude(self, end: End, text: str) -> None:
         """Show the summary, and then `text`, which says how the run ended."""
+        if self._is_sweep:
+            self._sum_up_sweep()
         if self._summary and not self._quiet:
             self._sum_up(self._summary, "\n" if end["state"] == "succeeded" else "")
         if end["state"] == "succeeded":
@@ -177,6 +185,21 @@ class Terminal:
                 "stderr",
                 "\n".join(["", _styled(table[0], bold=True), *table[1:], *hints, *self._goodput(summary), after]),
             )
+
+    def _sum_up_sweep(self) -> None:
+        from gangflow.cli.terminal import sweep  # which only a sweep pays for
+        from gangflow.runner.sweep import results
+
+        with ignoring(StoreError):  # which the report is about, then
+            found = results.of(self._records)
+            if not self._quiet:
+                heading, _, rows = sweep.summary(self._records, found).partition("\n")
+                write("stderr", f"\n{_styled(heading, bold=True)}\n{rows}\n")
+            failures = sweep.failures(self._records.store, found)
+            if failures:
+                write("stderr", f"\n{failures}\n")
+            elif not self._quiet and all(each["state"] == "succeeded" for each in found):
+                write("stderr", "\n")
 
     def _goodput(self, summary: Summary) -> list[str]:
         """Return the goodput of the steps that were restarted. No event tells of attempts under an earlier launcher."""
@@ -222,6 +245,8 @@ def _progress(event: Event) -> str:
         where = f" {len(nodes)} ranks on {', '.join(sorted(set(nodes))[:8])}" if len(nodes) > 1 else f" on {nodes[0]}"
         attempt = f", attempt {event['attempt'] + 1}" if event["attempt"] else ""
         return f"Started{where}{attempt}."
+    if event["kind"] == "ended":
+        return event["text"]
     verdict = event["verdict"]
     cause = verdict["cause"]
     if not cause:

@@ -67,7 +67,7 @@ class Live:
             if event["kind"] == "started" and len(event["nodes"]) > 1:
                 shown = [rank for rank in range(len(event["nodes"])) if self._ranks is None or rank in self._ranks]
                 self._sizes[event["task"]] = len(shown)
-            if "verdict" in event and event["task"] in self._foldings:
+            if ("verdict" in event or event["kind"] == "ended") and event["task"] in self._foldings:
                 self._unfold(event["task"], math.inf)
                 del self._foldings[event["task"]]
             if event["kind"] in ("started", "finished", "reused"):

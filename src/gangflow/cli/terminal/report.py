@@ -30,6 +30,8 @@ def ending(store: Store, run: Run, end: End, seconds: float | None = None) -> st
         how = "was stopped" if end["state"] == "stopped" else "failed in its launcher, not in a task"
         advice = f" Go on with: {resume}" if resume else ""
         return f"Run {name} {how}.{advice}"
+    if report["cause"]["kind"] == "combination":  # the table above it says which, and why
+        return f"Run {name} has ended, and {report['cause']['message']}. Go on with: {resume}"
     attempts = f", after {report['attempts']} attempts" if report["attempts"] > 1 else ""
     task = f" (task {report['task']})" if report["task"] != report["step"] else ""
     where = f" in step '{report['step']}'{task}" if is_flow else ""

@@ -168,7 +168,7 @@ class Disk:
             if self._node:
                 await asyncio.to_thread(self._node.leave)
             cwd = self._services.code.working_folder(task_spec["program"])
-            place = Place(number, self._shared, cwd or os.getcwd(), POD_CODE if cwd else None)
+            place = Place(number, self._shared, cwd or os.getcwd(), POD_CODE if task_spec["program"]["code"] else None)
             self._node = await asyncio.to_thread(Node, task_spec["work"]["durable"], place, records, self._pids)
             self._task_spec = task_spec
         elif self._generation != self._services.code.generation:

@@ -28,9 +28,9 @@ class CodeFolder:
         self.generation = 0  # as `provide` returned it last
 
     def working_folder(self, program: Program) -> str | None:
-        """Return the working folder of shipped code, or None if the task runs in the launcher's."""
+        """Return the working folder that the program names, or None if the task runs in the launcher's."""
         layout = program.get("layout")
-        if layout and self._host.is_code_shipped:
+        if layout:
             return os.path.normpath(os.path.join(layout["root"], layout["folder"]))
         return POD_CODE if program["code"] else None
 

@@ -184,6 +184,7 @@ class BackendContext(NamedTuple):
     spawner: AgentSpawner | None = None  # of agents on the launcher's machine
     owner: dict[str, Any] | None = None  # in a driver: the object that owns the run, which its gangs must not outlive
     only_gang: Gang | None = None  # in a driver that looks after one gang: the run's others are left alone
+    gpus: Sequence[str] | None = None  # the run's share of the launcher's machine's, if it has not got them all
 
 
 def heartbeat_timeout(settings: Settings) -> float:

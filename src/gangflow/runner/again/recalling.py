@@ -57,7 +57,7 @@ def completed(run: Run, launch: LaunchRecord, known: Mapping[str, str], ask: Ask
     """
     secrets = [Question(f"--secret {name}", name) for name in launch["options"].get("secrets", ())]
     masks = {_key(place): _question(place, launch) for place in launch["masked"]}
-    lacks_arguments = launch["omits_arguments"] and run["kind"] == "script"
+    lacks_arguments = launch["omits_arguments"] and run["kind"] in ("script", "sweep")
     arguments = [Question(f"the arguments of {launch['command'][-1]}", _ARGUMENTS)] if lacks_arguments else []
     answers = {**os.environ, **known}
     lacking: dict[str, Question] = {}

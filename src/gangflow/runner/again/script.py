@@ -18,7 +18,10 @@ def as_recorded(records: RunRecords, launch: LaunchRecord, is_resumed: bool, arg
     if unknown:
         raise GangflowError(f"Run {records} has the option {unknown[0]}, which this gangflow lacks. Upgrade gangflow.")
     script = Script([*launch["command"], *arguments], **launch["options"])
-    script = script._replace(name=records.flow, tags=tags.read(records, records.run()))
+    script = script._replace(tags=tags.read(records, records.run()))
+    if script.sweep:  # whose name and --from are those of its combinations
+        return script._replace(resume=str(records) if is_resumed else None)
+    script = script._replace(name=records.flow)
     return script._replace(resume=str(records), from_run=None) if is_resumed else script
 
 

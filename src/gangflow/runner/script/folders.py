@@ -85,6 +85,8 @@ class ScriptFolders:
         for number, state in enumerate(reversed(states)):
             failures = 0 if self._script.from_run else history.failures_after(state, verdicts)
             cut: Cut = {**state.cut, "attempt": -1, "failures": failures, "folders": self.spec()["folders"]}
+            if "sweep" in origin.run() and "sweep" not in run:
+                cut["host"] = ""  # its folders lay in other places here, so no file here is from that run
             cuts.write(f"0-{number}", cut, state.entries, state.keys)
 
     def _states_of(self, origin: RunRecords) -> list[State]:

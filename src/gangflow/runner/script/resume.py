@@ -94,6 +94,8 @@ def _from_here(repeated: Repeated) -> Script:
 def _origin(store: Store, spec: str, new: Run) -> Origin:
     records = lookup.own_run(store, spec, new["user"])
     old = records.run()
+    if old["kind"] == "sweep":
+        raise GangflowError(f"--resume {records} is a sweep. Give its --sweep too, or use {on_run(records, 'resume')}.")
     if old["kind"] != "script" or old["flow"] != new["flow"]:
         named = f", with --name {old['flow']}" if old["kind"] == "script" else ""
         raise GangflowError(

@@ -229,6 +229,11 @@ def _last_version(records: RunRecords) -> CodeVersion:
     if kind != "script":
         instead = f" {on_run(records, 'resume')} runs its present code." if kind == "flow" else ""
         raise GangflowError(f"Only a script's run takes an update, and {records} is a {kind}'s.{instead}")
+    if "sweep" in records.run():
+        raise GangflowError(
+            f"Run {records} is part of the sweep {records.run()['sweep']}, whose combinations all run the same code. "
+            "Stop that, and give its command again with --resume."
+        )
     state = api.state_of(records)
     if state.has_ended or state is api.State.LOST:
         raise GangflowError(_not_live(records, state))

@@ -21,17 +21,20 @@ _GROWTH_SECONDS = 0.15  # that a task waits for an idle agent before the pool gr
 
 def create(context: BackendContext) -> Backend:
     assert context.spawner
-    return LocalBackend(context.spawner, context.emit, heartbeat_timeout(context.settings), this_machine())
+    timeout = heartbeat_timeout(context.settings)
+    return LocalBackend(context.spawner, context.emit, timeout, this_machine(), context.gpus)
 
 
 class LocalBackend:
     """A `Backend` whose agents end with their launcher, so that it never has any to find or to adopt."""
 
-    def __init__(self, spawner: AgentSpawner, emit: Emit, heartbeat_timeout: float, host: Host) -> None:
+    def __init__(
+        self, spawner: AgentSpawner, emit: Emit, heartbeat_timeout: float, host: Host, gpus: Sequence[str] | None = None
+    ) -> None:
         self._spawner = spawner
         self._heartbeat_timeout = heartbeat_timeout
         self._host = host
-        self._gpus = Gpus(emit)
+        self._gpus = Gpus(emit, gpus)
         self._idle: dict[tuple[Kind, str], list[LocalAllocation]] = {}  # by their fork server and their packages
         self._allocations: set[LocalAllocation] = set()
         self._freed = Changes()

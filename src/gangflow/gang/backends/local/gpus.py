@@ -34,21 +34,23 @@ def training_nodes(roles: Sequence[Role]) -> int:
 class Gpus:
     """The devices that a run's local gangs hold."""
 
-    def __init__(self, emit: Emit) -> None:
+    def __init__(self, emit: Emit, share: Sequence[str] | None = None) -> None:
+        """With a `share`, the run's ranks see no other devices."""
         self._emit = emit
+        self._share = share
         self._changes = Changes()
         self._held: list[list[list[str]]] = []  # by gang, then by node
 
     @functools.cached_property
     def _all(self) -> list[str]:
-        return visible_gpus()
+        return list(self._share or visible_gpus())
 
     async def take(self, gang: Gang) -> list[list[str]]:
         """Take devices for each of the gang's nodes, waiting while other gangs of the run hold them."""
         wanted = [role.gpus for role in gang.roles for _ in range(role.replicas)]
         step = gang.assignment["step"]
         if not any(wanted):
-            return self._even_shares(gang)
+            return self._even_shares(gang) or ([self._all] * len(wanted) if self._share else [])
         if not self._all:
             self._emit({"kind": "notice", "text": f"Step '{step}' asks for GPUs, and runs without: none is here."})
             return []
