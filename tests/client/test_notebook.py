@@ -99,6 +99,7 @@ def test_a_function_of_a_cell_returns_fails_and_is_interrupted(project, kernel, 
     assert f"resume='{project.records('broken')}')" in failed.message
     for text in (failed.message, failed.text):
         assert '"<cell In[' in text and "return 1 / (rank - 1)" in text and not our_frames(text)
+    assert "Call it again from Python" in project.tool("resume", "broken", code=1).stderr
     assert kernel.value("__import__('sys').last_value.report['cause']['rank']") == 1
 
     stacks = []
