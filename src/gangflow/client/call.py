@@ -28,6 +28,7 @@ from gangflow.core.settings import Settings
 from gangflow.exception import CallFailed, GangflowError, nearest
 from gangflow.store import lookup
 from gangflow.store.blobs import CHUNK, Blobs
+from gangflow.store.commands import on_run
 from gangflow.store.runs import RunRecords
 from gangflow.store.secret_places import Finder
 
@@ -217,7 +218,7 @@ def _values(records: RunRecords, secrets: Secrets, definitions: Definitions) -> 
     """Load the values in the verdict of the attempt that has succeeded."""
     verdicts = records.verdicts(records.flow)
     if not verdicts or "values" not in verdicts[-1]:
-        raise GangflowError(f"Run {records} has not succeeded, so it has no values. See `gangflow why {records}`.")
+        raise GangflowError(f"Run {records} has not succeeded, so it has no values. See {on_run(records, 'why')}.")
     blobs = Blobs(records.store)
     unpickler = call_pickles.value_unpickler(secrets, definitions)
     values = []

@@ -82,7 +82,8 @@ def test_only_what_was_masked_is_asked_for_and_it_is_not_stored_then_either(proj
     project.script("open('seen', 'w').write(json.dumps([sys.argv[1:], os.environ['SEED'], os.environ['TOKEN']]))")
     token = "hf_" + "aB3" * 10
     options = "--env", "SEED=7", "--secret", "TOKEN"
-    project.launch(*options, "train.py", "--lr", 1, token, env={"TOKEN": "hunter2"}).wait()
+    env = {"TOKEN": "hunter2", "DB_PASSWORD": "hunter-five"}
+    project.launch(*options, "--node-check", "true hunter-five", "train.py", "--lr", 1, token, env=env).wait()
     first = project.records("train")
     other = Elsewhere(project)
 
@@ -90,7 +91,7 @@ def test_only_what_was_masked_is_asked_for_and_it_is_not_stored_then_either(proj
     assert "TOKEN  for --secret TOKEN" in refused
     assert "GANGFLOW_MASKED_1  for the token in argument 3" in refused
     assert "SEED" not in refused
-    shown = other.type_into([TOOL, "rerun", str(first), "--env", "SEED=9"], ["hunter3", "hunter4"])
+    shown = other.type_into([TOOL, "rerun", str(first), "--env", "SEED=9"], ["hunter3", "hunter4", "hunter-six"])
     assert "hunter" not in shown
     assert json.loads(other.copy("seen").read_text()) == [["--lr", "1", "hunter4"], "9", "hunter3"]
     assert not [path for path in project.folder.glob(".gangflow/**/*.json") if b"hunter" in path.read_bytes()]

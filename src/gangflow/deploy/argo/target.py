@@ -1,8 +1,12 @@
 """`argo-workflows create`: a flow's objects on Argo, and what its pods must be allowed."""
 
+import shlex
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+from gangflow.core.masking import Masker
+from gangflow.core.secrets import spec_may_hold_secrets
 from gangflow.deploy.argo import compiler, parameters
 from gangflow.deploy.argo.triggers import upstreams_of
 from gangflow.deploy.bundle import DeploymentRecords
@@ -47,7 +51,15 @@ class ArgoTarget:
         return needs
 
     def role_command(self, namespace: str) -> str:
-        return "<this command> --only-role"
+        """Return this process's command with --only-role. One that may hold a credential is not repeated."""
+        words = sys.argv[1:]
+        has_token = any(
+            word.startswith(("--authorize", "--new-token")) or spec_may_hold_secrets(word) for word in words
+        )
+        if has_token or Masker({}).command(words, []) != words or any("environment:" in word for word in words):
+            return "<this command> --only-role"
+        is_handed_over = sys.orig_argv[1:2] == ["-c"]
+        return shlex.join([*(["gangflow", "run", *sys.argv] if is_handed_over else sys.orig_argv), "--only-role"])
 
     def roles(self) -> list[Object]:
         """Render a Role and a RoleBinding for each service account. A driver of gangs gets what is optional too."""

@@ -17,7 +17,8 @@ from gangflow.store.runs import RunRecords
 
 _NUMBERED = "GANGFLOW_MASKED_"
 _ARGUMENTS = f"{_NUMBERED}ARGUMENTS"
-_BUDGETS = ("DISRUPTIONS", "STALL_TIMEOUT")  # a failure's advice says to raise these
+# This machine's values of these hold. A failure's advice says to raise the first two, and --keep-warm sets the last.
+_OWN = ("DISRUPTIONS", "STALL_TIMEOUT", "KUBERNETES_KEEP_WARM")
 
 
 class Question(NamedTuple):
@@ -53,7 +54,8 @@ def launch_of(records: RunRecords, run: Run) -> LaunchRecord:
 def completed(run: Run, launch: LaunchRecord, known: Mapping[str, str], ask: Ask) -> LaunchRecord:
     """Return the record with all that it left out. `known` and the variables give what they can, and `ask` the rest.
 
-    The secrets become variables of this process, since a script takes them from there.
+    The secrets become variables of this process, where a script takes them from, and where the new run's record looks
+    for what to mask.
     """
     secrets = [Question(f"--secret {name}", name) for name in launch["options"].get("secrets", ())]
     masks = {_key(place): _question(place, launch) for place in launch["masked"]}
@@ -66,7 +68,8 @@ def completed(run: Run, launch: LaunchRecord, known: Mapping[str, str], ask: Ask
             lacking.setdefault(question.variable, question)
     if lacking:
         answers |= dict(zip(lacking, ask(list(lacking.values())), strict=True))
-    os.environ.update({question.variable: answers[question.variable] for question in secrets})
+    hidden = [it.variable for it in masks.values() if masking.names_a_credential(it.variable)]
+    os.environ.update({name: answers[name] for name in (*(it.variable for it in secrets), *hidden)})
     for name in [name for name in os.environ if name.startswith(_NUMBERED)]:
         del os.environ[name]  # no task is to inherit it
     whole = masking.filled(launch, lambda place: answers[masks[_key(place)].variable])
@@ -101,7 +104,7 @@ def adopt_settings(records: RunRecords, launch: LaunchRecord) -> list[str]:
     for name in dict.fromkeys([*wanted, *names]):
         found = here.find(name)
         own = found.value if found and found.value is not None else ""
-        if own and name in _BUDGETS:
+        if own and name in _OWN:
             continue
         is_same = own in (wanted.get(name, ""), launch["settings"].get(name, ""))
         if own and not is_same and name != "DEFAULT_DECOSPECS" and found:
