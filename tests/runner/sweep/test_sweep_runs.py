@@ -98,3 +98,19 @@ def test_a_sweep_in_pods_is_adopted_after_its_launcher_is_lost(project, cluster)
     assert combinations(project)[0]["run"] == first and len(project.records(first).verdicts("train")) == 1
     assert [(project.folder / f"out/lr={lr}/saved").read_text() for lr in "13"] == ["1", "3"]
     eventually(lambda: not cluster.get("jobs"))
+
+
+def test_a_lost_sweep_is_stopped_whole_and_a_combination_resumed_alone_leaves_the_others_files(project, tmp_path):
+    write(project)
+    variables = {"WAIT": "3", "TMPDIR": str(tmp_path)}
+    sweep = project.launch("--sweep", "lr=1,3,4", "--output", "out", "train.py", "{lr}", env=variables)
+    sweep.wait_for("RESULT", count=2)
+    runs = [each["run"] for each in combinations(project)]
+    eventually(project.records(runs[1]).cuts.names)
+    sweep.process.kill()
+    sweep.wait(None)
+    eventually(lambda: not project.processes())
+    project.tool("stop", "train_sweep")
+    assert states(project) == ["succeeded", "stopped", "stopped"]
+    assert project.tool("resume", runs[1]).result == ["3", "first", True, None]
+    assert sorted(path.name for path in project.folder.glob("out*/*")) == ["lr=1", "lr=3", "saved"]
