@@ -58,7 +58,7 @@ def test_reading_falls_back_to_a_colleagues_run_and_changing_takes_its_id(projec
         read = project.tool(*command, "train", env=ANNA)
         assert read.stderr == f"You (anna) have no run of train, so this is bob's run {name}.\n"
         if "--json" in command:
-            assert json.loads(read.stdout) == {"run": name, "state": "running", "goodput": ANY}
+            assert json.loads(read.stdout) == {"run": name, "state": "running", "goodput": ANY, "left_nodes": []}
     for command in (["stop", "train"], ["exec", "train", "--", "true"], ["run", "--resume", "train", "train.py", "x"]):
         refused = project.tool(*command, env=ANNA, code=1)
         assert f"The newest is bob's. If you mean that one, give its id: {name}." in refused.stderr

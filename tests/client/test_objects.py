@@ -76,7 +76,8 @@ def test_a_run_gives_its_steps_tasks_and_artifacts(here):
     run = Flow("F").latest_run
     assert run == Run(f"F/{run_id}") == Flow("F")[run_id] == Flow("F").latest_successful_run
     assert Metaflow().flows == [Flow("F")] == [Metaflow()["F"]] == [run.parent]
-    assert (run.successful, run.finished, run.code, run.trigger, run.origin_pathspec) == (True, True, None, None, None)
+    assert (run.successful, run.finished, run.trigger, run.origin_pathspec) == (True, True, None, None)
+    assert run.code.script_name == "flow.py"
     assert (run.data.answer, run.data.alpha, run.data.LIMIT, run.data.name) == (42, 0.5, 3, "F")
     assert run["_parameters"].task.data.alpha == 0.5
     assert run.parent.created_at == run.created_at < run.finished_at == run.end_task.finished_at < datetime.now()

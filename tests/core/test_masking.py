@@ -49,6 +49,7 @@ def test_what_may_be_a_credential_is_masked_and_can_be_put_back(words, expected,
         ["--password-file", "login.txt", "--use-auth-token", "--lr", "1", "--use_token=true"],
         ["--revision", HEX, f"--commit={HEX}", f"/cache/snapshots/{HEX}/model.bin", f"image=reg.io/train:{HEX}"],
         ["meta-llama/Meta-Llama-3-70B-Instruct", "Wav2Vec2ForSequenceClassification", "1798202004243840"],
+        ['kubernetes:tolerations=[{"key": "gpu"}],secrets=login'],
         ["s3://bucket/data", "ssh://git@github.com/team/repo", "task-specific-fine-tuning-of-models", "***"],
     ],
 )

@@ -101,11 +101,14 @@ def test_two_local_flows_differ_in_their_parameters_their_tree_and_their_code(he
     project.flow(FLOW)
     project.write("helper.py", "a = 1\n")
     commit(project.folder)
-    first = project.run("run", "--wandb-key", "abc").run_id
+    spec = "--with", "kubernetes:annotations=url=https://me:hush@host", "--local"
+    first = project.run("run", "--wandb-key", "abc", *spec).run_id
+    assert b"hush" not in everything_stored(project)
     project.write("helper.py", "a = '\x1b[2J'\n")
     project.write("new.bin", b"\0")
     config = json.dumps({"names": ["a" * 300], "model": {"depth": 3, "token": "other"}})
-    project.run("--config-value", "config", config, "run", "--alpha", "0.1", "--max-workers", "2", "--wandb-key", "x")
+    options = "--alpha", "0.1", "--max-workers", "2", "--wandb-key", "x", *spec
+    project.run("--config-value", "config", config, "run", *options)
 
     found = json.loads(project.tool("diff", first, "F", "--json").stdout)
     assert found["differences"] == {

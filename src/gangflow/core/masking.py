@@ -133,6 +133,11 @@ class Masker:
                 at = text.find(value, at + len(value))
 
 
+def hidden(text: str) -> str:
+    """Return a text with masks, where their places need not be noted."""
+    return Masker({}).text(text, [], "")
+
+
 def filled(record: LaunchRecord, answer: Callable[[Masked], str]) -> LaunchRecord:
     """Return a copy of the record with no masks. `answer` gives the text of each, and is called in their order."""
     whole = copy.deepcopy(record)
@@ -156,7 +161,8 @@ def _named(text: str) -> Iterator[_Span]:
     for match in re.finditer(_NAME, text):
         name, separator = match.groups()
         is_option = name.startswith("-") and not text.startswith("--", match.end())
-        if not (separator.strip() or is_option) or not names_a_credential(name):
+        is_selector = name == "key" and ":" in separator  # as in a toleration
+        if not (separator.strip() or is_option) or is_selector or not names_a_credential(name):
             continue
         value = re.compile(_VALUE).match(text, match.end())
         if value and value.lastindex and _may_be_secret(value[value.lastindex]):

@@ -165,7 +165,8 @@ def _option(name: str, value: Any) -> dict[str, str]:
         specs = [spec.partition(":") for spec in reversed(value)]  # so that the strongest of a name stands
         return {f"--with {kind}": arguments or "given" for kind, _, arguments in specs}
     if name in ("kubernetes", "resources"):
-        return {f"--with {name}": "given"} | {f"--with {name}:{key}": _text(it) for key, it in value.items()}
+        rows = {"--with kubernetes": "given"} if name == "kubernetes" else {}
+        return rows | {f"--with {name}:{key}": _text(item) for key, item in value.items()}
     if name in ("env", "roles", "config", "sweep"):
         return {f"{flag} {key}": _text(item) for key, item in dict(value).items()}
     return {} if name == "name" else {flag: "given" if value is True else _text(value)}

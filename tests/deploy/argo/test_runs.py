@@ -70,7 +70,12 @@ def source_of(graph):
 def test_a_random_graph_gives_what_a_local_run_does(project, argo, seed, on):
     project.flow(source_of(Flow(random.Random(seed)).graph))
     argo.create()
-    assert_same_as_locally(argo, argo.play(argo.trigger(), on))
+    run_id = argo.play(argo.trigger(), on)
+    assert_same_as_locally(argo, run_id)
+    if on is Pods:
+        assert any(
+            name.startswith("image ") for name in json.loads(project.tool("show", run_id, "--json").stdout)["record"]
+        )
 
 
 @pytest.mark.framework

@@ -281,4 +281,4 @@ def _stays_behind(file: File, wanted: set[str]) -> bool:
 
 
 def _is_utf8(path: str) -> bool:
-    return not any("\udc80" <= letter <= "\udcff" for letter in path)
+    return path.isascii() or not any("\udc80" <= letter <= "\udcff" for letter in path)

@@ -5,6 +5,7 @@ git decides because it alone knows what is tracked, and all the places where a f
 
 import contextlib
 import contextvars
+import functools
 import os
 import shutil
 import subprocess
@@ -82,8 +83,16 @@ def outermost(repository: Path) -> Path:
 
 def is_repository(folder: Path) -> bool:
     """Whether it is the top of a repository, a worktree or a submodule."""
-    if not os.path.lexists(folder / ".git"):
+    try:
+        status = os.lstat(folder / ".git")
+    except OSError:
         return False
+    return _is_top(folder, status.st_ino, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_top(folder: Path, *version: int) -> bool:
+    """Ask git, once for each `version` of the folder's `.git`. A run's start would otherwise ask five times."""
     done = _git(folder, "rev-parse", "--show-cdup")
     if b"not a git repository" in done.stderr or b"invalid gitfile" in done.stderr:
         return False

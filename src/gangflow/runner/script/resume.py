@@ -11,7 +11,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gangflow.core import debug, values
+from gangflow.core import debug, masking, values
 from gangflow.core.events import Emit
 from gangflow.core.gang import Role
 from gangflow.core.records import LaunchRecord, Run
@@ -191,7 +191,7 @@ def _plain(script: Script, roles: Sequence[Role]) -> dict[str, str]:
         for name, value in pod_options.items():
             if name not in ("pod_overlay", "context", "namespace"):  # the last two are in the record of its site
                 options[_pod_option(name, role, roles)] = value
-    return {name: _text(value) for name, value in options.items()}
+    return {name: masking.hidden(_text(value)) for name, value in options.items()}
 
 
 def _digests(script: Script, roles: Sequence[Role], salt: str) -> dict[str, str]:
