@@ -129,3 +129,25 @@ def test_a_lost_connection_with_no_other_cause_is_offered_and_takes_its_course_i
     assert "after ConnectionResetError. Attach" in announced(gang)[0] and not gang[0].was_released
     world.advance(10)
     assert gang[0].was_released and gang[1].orders[-1] == "go"
+
+
+def test_the_store_says_who_is_in_the_debugger_for_as_long_as_that_lasts(world):
+    def stored():
+        world.advance(2)
+        return [(each["kind"], each["ranks"], each["text"]) for _, each in world.records.present_alerts()]
+
+    gang = ScriptedGang(world)
+    gang[1].in_debugger()
+    assert stored() == [("debugger", [1], "rank 1 waits at train.py:7, in main")]
+    gang[1].leave_debugger()
+    assert stored() == []
+    gang.run()
+    Watcher(gang.leader)
+    for slot in (2, 1):
+        gang[slot].in_debugger(is_attached=slot == 2)
+    assert stored() == [("debugger", [1, 2], "ranks 1-2 wait at train.py:7, in main")]
+    for slot in (2, 1):
+        gang[slot].leave_debugger()
+    gang[0].in_debugger("KeyError: a secret")
+    assert stored() == [("debugger", [0], "rank 0 waits at train.py:7, in main, after an exception")]
+    assert not gang.launcher.events_of("notice")

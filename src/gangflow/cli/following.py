@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 
 from gangflow.cli.terminal.display import Terminal
+from gangflow.cli.terminal.report import debug_command
 from gangflow.cli.terminal.text import Printer
 from gangflow.core import values
 from gangflow.core.debug import ignoring
@@ -170,7 +171,10 @@ def _alerts(records: RunRecords, seen: set[str]) -> Iterator[tuple[float, Event]
         key = f"{task} {alert['kind']} {alert['ranks']}"
         if key not in seen:
             seen.add(key)
-            yield alert["time"], {"kind": "notice", "task": task, "text": alert_text(alert)}
+            text = alert_text(alert)
+            if alert["kind"] == "debugger":
+                text += f" Attach with: {debug_command(records)}"
+            yield alert["time"], {"kind": "notice", "task": task, "text": text}
 
 
 def _implied(records: RunRecords, seen: set[str]) -> Iterator[tuple[float, Event]]:

@@ -137,7 +137,7 @@ def ps(
         for task, hold in status.holds.items():
             click.echo(f"\n{holding.summary(status.records, task, hold)}")
         for task, alert in status.alerts:
-            click.echo(f"\n{status.records} {report.alert(task, alert)}")
+            click.echo(f"\n{status.records} {report.alert(status.records, task, alert)}")
 
 
 def _row(status: api.Status) -> dict[str, Any]:
@@ -202,7 +202,7 @@ def why(run: str | None, as_json: bool, **where: Any) -> None:
         click.echo("\n\n".join(holding.explanation(records, *each) for each in holds.of_run(records).items()))
     else:
         how = f"is waiting: {reason}" if state is api.State.WAITING else "is still running."
-        alerts = [report.alert(task, alert) for task, alert in records.present_alerts()]
+        alerts = [report.alert(records, task, alert) for task, alert in records.present_alerts()]
         click.echo("\n".join([f"Run {records} {how}", *api.owner_waits(records), *alerts]))
     for each in left:
         click.echo(f"Task {each['task']} has left the node {each['node']}: {each['why']}.")

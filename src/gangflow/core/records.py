@@ -164,14 +164,14 @@ def first_timing(start: Start) -> Timing:
     }
 
 
-AlertKind = Literal["hang", "straggler"]
+AlertKind = Literal["hang", "straggler", "debugger"]
 
 
 class Alert(TypedDict):
     """Something that holds a running gang up."""
 
     kind: AlertKind
-    ranks: list[int]  # that are to blame; none if that is not known
+    ranks: list[int]  # that are to blame, or in the debugger; none if that is not known
     text: str
     time: float  # when the text was true
 

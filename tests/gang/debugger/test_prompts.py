@@ -103,6 +103,9 @@ def test_with_no_terminal_another_attaches_and_a_stop_outlasts_it(project, typin
     (name,) = run.wait_for(r"Rank 1 waits in the debugger at train.py:\d+, .* within 10 min: gangflow debug (\S+)")
     assert "needs a terminal" in project.tool("debug", name, code=1).stderr
     assert "no rank 2" in project.tool("debug", name, "--rank", 2, code=1).stderr
+    eventually(project.records("train").present_alerts)
+    listed = project.tool("ps").stdout
+    assert re.search(rf"\[train\] Debugger, .*: rank 1 waits at train.py:\d+.* Attach with: .* debug {name}", listed)
 
     first = typing(TOOL, "debug", name)
     ask(first, "!rank = 41; rank", "^41")

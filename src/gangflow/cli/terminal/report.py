@@ -9,6 +9,7 @@ from gangflow.core.records import Alert, End, Run
 from gangflow.core.task_ids import name_ranks
 from gangflow.store.base import Store
 from gangflow.store.commands import command
+from gangflow.store.runs import RunRecords
 
 # Kinds whose message says more without the exception's type.
 _SELF_EXPLAINING = ("exit_code", "timeout", "store", "data_loader", *COLLECTIVE_FAILURES)
@@ -54,9 +55,14 @@ def headline(cause: Cause, size: int) -> str:
     return who + _what(cause).partition("\n")[0][:300]
 
 
-def alert(task: str, found: Alert) -> str:
+def alert(records: RunRecords, task: str, found: Alert) -> str:
     """Describe one of a running task's alerts in one line."""
-    return plain(f"[{task}] {found['kind'].capitalize()}, as of {clock(found['time'])[:8]}: {found['text']}.")
+    text = plain(f"[{task}] {found['kind'].capitalize()}, as of {clock(found['time'])[:8]}: {found['text']}.")
+    return f"{text} Attach with: {debug_command(records)}" if found["kind"] == "debugger" else text
+
+
+def debug_command(records: RunRecords) -> str:
+    return command(records.store, "debug", str(records))
 
 
 def stacks(by_rank: Mapping[str, str]) -> str:

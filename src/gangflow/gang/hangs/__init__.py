@@ -6,5 +6,5 @@
     diagnosis.py    pure rules: who holds up a gang that stands still, and whether that is a certain deadlock
     stragglers.py   pure rules: who is late for the collectives of a gang that moves
 
-`samples.py` and `processes.py` have the data that they pass on, and `alerts.py` shows what is found.
+`samples.py` and `processes.py` have the data that they pass on, and `gang/leader/alerts.py` shows what is found.
 """

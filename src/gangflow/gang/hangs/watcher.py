@@ -21,11 +21,11 @@ from gangflow.core.task_ids import name_ranks
 from gangflow.gang import protocol
 from gangflow.gang.connection import BEAT_SECONDS
 from gangflow.gang.hangs import diagnosis, stragglers
-from gangflow.gang.hangs.alerts import Alerts
 from gangflow.gang.hangs.diagnosis import Finding
 from gangflow.gang.hangs.processes import Process
 from gangflow.gang.hangs.samples import LAST_SAMPLE, Arrivals
 from gangflow.gang.hangs.stragglers import Member
+from gangflow.gang.leader.alerts import Alerts
 from gangflow.gang.leader.progress import AttemptProgress
 from gangflow.gang.leader.ranks import RankRun, Ranks, RankState
 
@@ -71,7 +71,7 @@ class Watcher:
 
     async def run(self) -> Finding:
         """Tell the user of hangs and stragglers until cancelled. Return only with a certain deadlock."""
-        return await first_of(self._watch_hangs(), self._watch_stragglers(), self._alerts.keep_storing())
+        return await first_of(self._watch_hangs(), self._watch_stragglers())
 
     def on_heartbeat(self, rank: int, status: protocol.MemberStatus) -> None:
         if "time" in status:

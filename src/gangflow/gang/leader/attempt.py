@@ -28,6 +28,7 @@ from gangflow.core.gang import TaskSpec
 from gangflow.core.records import Placed, Verdict
 from gangflow.exception import GangflowError, StoreError
 from gangflow.gang import barrier, policy, protocol
+from gangflow.gang.leader.alerts import Alerts
 from gangflow.gang.leader.channel import Channel
 from gangflow.gang.leader.debugging import Debugging
 from gangflow.gang.leader.membership import Membership, Slot
@@ -71,10 +72,11 @@ class Attempt:
         self._timer = timer
         self._metrics = AttemptMetrics(records, task_spec["task"], number, channel)
         self._ranks = Ranks(task_spec, slots)
-        self.debugging = Debugging(task_spec, number, self._ranks, channel, changes)
+        self._alerts = Alerts(number, self._ranks, records.alerts[task_spec["task"]], self._say_alert)
+        self.debugging = Debugging(task_spec, number, self._ranks, channel, changes, self._alerts)
         self._findings = Findings()
         self.least_settling = 0.0  # seconds
-        self._stalls = Stalls(task_spec, number, self._ranks, timer, records.alerts[task_spec["task"]], self._say_alert)
+        self._stalls = Stalls(task_spec, self._ranks, timer, self._alerts)
         self._is_stopping = False
         self._began = now()
         self._released: float | None = None
@@ -100,7 +102,10 @@ class Attempt:
             for rank in self._ranks:
                 self._prepare(rank, is_last_try, variables[rank.number])
             is_ours = await self._claim(claim)
-            await (first_of(self._run_ranks(), self._timer.keep_storing()) if is_ours else self._run_ranks())
+            if is_ours:
+                await first_of(self._run_ranks(), self._timer.keep_storing(), self._alerts.keep_storing())
+            else:
+                await self._run_ranks()
         if not is_ours:
             return None
         await self._metrics.finish()

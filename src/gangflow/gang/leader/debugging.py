@@ -19,14 +19,17 @@ from collections.abc import Callable
 from gangflow.core import debug
 from gangflow.core.aio import Changes, first_of, now
 from gangflow.core.gang import TaskSpec
+from gangflow.core.task_ids import name_ranks
 from gangflow.gang import protocol
 from gangflow.gang.connection import WatcherConnection, heartbeat
+from gangflow.gang.leader.alerts import Alerts
 from gangflow.gang.leader.channel import Channel
 from gangflow.gang.leader.ranks import RankRun, Ranks, RankState
 
 _GATHERING_SECONDS = 0.02  # for the reports of the other ranks, which most often stop at the same line
 _REVIEW_SECONDS = 0.25
 _CULPRIT_SECONDS = 5.0  # for the rank that is to blame to raise, or to fail once its prompt is over
+_MOST_SPANS = 6  # of ranks, in a text
 _WAIT_ADVICE = (
     "Run it in a terminal, or attach with `gangflow debug` within GANGFLOW_DEBUGGER_WAIT. "
     "PYTHONBREAKPOINT=0 skips every breakpoint()."
@@ -51,12 +54,15 @@ class _Watcher:
 class Debugging:
     """Knows an attempt's stops, offers them to terminals, and bounds the wait for one."""
 
-    def __init__(self, task_spec: TaskSpec, attempt: int, ranks: Ranks, channel: Channel, changes: Changes) -> None:
+    def __init__(
+        self, task_spec: TaskSpec, attempt: int, ranks: Ranks, channel: Channel, changes: Changes, alerts: Alerts
+    ) -> None:
         self._task_spec = task_spec
         self._attempt = attempt
         self._ranks = ranks
         self._channel = channel
         self._changes = changes
+        self._alerts = alerts
         self._entries: dict[str, _Entry] = {}  # by the stop's id, in order of arrival
         self._released: set[str] = set()
         self._watchers: dict[WatcherConnection, _Watcher] = {}
@@ -146,6 +152,7 @@ class Debugging:
         for entry in list(self._entries.values()):
             self._remove(entry)
         self._note_activity()
+        self._record()
         for connection in self._watchers:
             connection.close()
 
@@ -184,6 +191,7 @@ class Debugging:
                 self._judge_exception(entry)
         self._bound_wait(self._offer())
         self._note_activity()
+        self._record()
         self._changes.notify()
         if self._entries:
             self._review_within(_REVIEW_SECONDS)
@@ -243,6 +251,22 @@ class Debugging:
             return
         message = f"it waited at {first.stop['place']} for {_duration(limit)}, and no terminal was attached"
         self._ranks.fail(first.rank, {"kind": "debugger", "message": message, "advice": _WAIT_ADVICE, "quit": True})
+
+    def _record(self) -> None:
+        """Keep the stops in the store, for `ps` and the browser. An exception's text stays out of it."""
+        entries = [each for each in self._entries.values() if self._is_for(each, None) or each.stop["is_attached"]]
+        ranks = sorted({entry.rank.number for entry in entries})
+        text = ""
+        if entries:
+            first = min(entries, key=lambda entry: entry.rank.number)
+            alike = {entry.rank.number for entry in entries if entry.stop["place"] == first.stop["place"]}
+            who = name_ranks(alike, _MOST_SPANS) if self._task_spec["size"] > 1 else "the task"
+            text = f"{who} {'wait' if len(alike) > 1 else 'waits'} at {first.stop['place']}"
+            if first.stop["error"]:
+                text += ", after an exception"
+            if len(alike) < len(ranks):
+                text += f", and {name_ranks(set(ranks) - alike, _MOST_SPANS)} elsewhere"
+        self._alerts.set_debugger(ranks, text)
 
     def _announce(self, entry: _Entry, limit: float) -> None:
         spec = self._task_spec

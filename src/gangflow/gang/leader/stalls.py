@@ -1,20 +1,18 @@
 """Decides when an attempt is given up for standing still: at its stall timeout, or in a certain deadlock."""
 
 import asyncio
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from gangflow.core.aio import first_of, now
 from gangflow.core.causes import Cause
 from gangflow.core.debug import ignoring
 from gangflow.core.gang import TaskSpec, is_watched_for_hangs
-from gangflow.core.records import AttemptAlerts
 from gangflow.gang import protocol
 from gangflow.gang.connection import BEAT_SECONDS
+from gangflow.gang.leader.alerts import Alerts
 from gangflow.gang.leader.progress import AttemptProgress
 from gangflow.gang.leader.ranks import Ranks
 from gangflow.gang.leader.timing import Timer
-from gangflow.store.records import Record
 
 if TYPE_CHECKING:
     from gangflow.gang.hangs.watcher import Watcher
@@ -32,22 +30,11 @@ class Stall(NamedTuple):
 class Stalls:
     """Follows one attempt's progress."""
 
-    def __init__(
-        self,
-        task_spec: TaskSpec,
-        attempt: int,
-        ranks: Ranks,
-        timer: Timer,
-        record: Record[AttemptAlerts],
-        say: Callable[[str], None],
-    ) -> None:
-        """Hangs and stragglers are kept in `record`, and told through `say`."""
+    def __init__(self, task_spec: TaskSpec, ranks: Ranks, timer: Timer, alerts: Alerts) -> None:
         self._task_spec = task_spec
-        self._attempt = attempt
         self._ranks = ranks
         self._timer = timer
-        self._record = record
-        self._say = say
+        self._alerts = alerts
         self._watcher: Watcher | None = None
         self.progress = AttemptProgress(is_script=not task_spec["program"]["path"])
 
@@ -99,11 +86,9 @@ class Stalls:
         if not is_watched_for_hangs(self._task_spec):
             return await asyncio.Future()
         await asyncio.sleep(BEAT_SECONDS)
-        from gangflow.gang.hangs.alerts import Alerts  # which only a gang that lasts needs
-        from gangflow.gang.hangs.watcher import Watcher
+        from gangflow.gang.hangs.watcher import Watcher  # which only a gang that lasts needs
 
-        alerts = Alerts(self._attempt, self._ranks, self._record, self._say)
-        self._watcher = Watcher(self._task_spec["policy"], self._ranks, self.progress, alerts)
+        self._watcher = Watcher(self._task_spec["policy"], self._ranks, self.progress, self._alerts)
         with ignoring(Exception):  # what a private call of PyTorch's returns must not end the training
             finding = await self._watcher.run()
             cause: Cause = {"kind": "deadlock", "message": finding.text, "rank": finding.ranks[0]}

@@ -1,4 +1,4 @@
-"""Tells the user of an attempt's hang and stragglers: once as a notice, and in a record for as long as each lasts."""
+"""Tells the user what holds an attempt up: once as a notice, and in a record for as long as it lasts."""
 
 import asyncio
 import time
@@ -42,6 +42,15 @@ class Alerts:
             self._raise({"kind": "straggler", "ranks": ranks, "text": text, "time": time.time()}, "")
         else:
             self._clear("straggler", "No rank is a straggler any more.")
+
+    def set_debugger(self, ranks: list[int], text: str) -> None:
+        """Record the ranks that are in the debugger. There is no notice, since `Debugging` has its own."""
+        present = self._alerts.get("debugger")
+        if not ranks:
+            self._clear("debugger", "")
+        elif not present or (present["ranks"], present["text"]) != (ranks, text):
+            self._alerts["debugger"] = {"kind": "debugger", "ranks": ranks, "text": text, "time": time.time()}
+            self._note_change()
 
     async def keep_storing(self) -> NoReturn:
         """Store each change until cancelled. An attempt with no alert costs no write."""
