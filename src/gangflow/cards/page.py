@@ -7,11 +7,13 @@ from datetime import timedelta
 from html import escape
 from typing import Any
 
-from gangflow.cards import blocks
+from gangflow.cards import blocks, outcome
 from gangflow.cards.layout import lay_out
-from gangflow.core.records import CardRecord, Ref
+from gangflow.core.records import CardRecord, Ref, Run, Verdict
 from gangflow.core.task_ids import split_task_id
+from gangflow.store import tags
 from gangflow.store.blobs import Blobs
+from gangflow.store.lease import newest_lease, seems_alive
 from gangflow.store.runs import RunRecords
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -24,20 +26,26 @@ def draw(records: RunRecords, card: CardRecord) -> str:
         return "\n".join(blocks.draw(json.loads(b"".join(Blobs(records.store).read(ref)))) for ref in refs)
 
     _, _, step, task_id = card["pathspec"].split("/")
-    verdict = records.verdict(split_task_id(task_id)[0], card["attempt"]).read()
-    cause = verdict["cause"] if verdict else None
-    state = "failed" if cause else card["state"]
+    task, rank = split_task_id(task_id)
+    start = records.start(task, card["attempt"]).read()
+    size = len(start["members"]) if start else 1
+    verdict = records.verdict(task, card["attempt"]).read()
+    blame = outcome.blame(verdict, rank, size) if verdict else None
+    state = _ended_state(verdict, rank) if verdict else _open_state(records, card)
     is_default = card["type"] == "default"
     run = records.run()
     title = card["title"]
     if not title and is_default:
         title = f"{records.flow} / {step}"
+    if verdict and card["state"] == "running":  # it was last stored before the attempt's end
+        card = {**card, "time": max(card["time"], verdict["time"])}
+    words = "another rank failed" if state == "bystander" else escape(state)
     body = [
-        f'<header><p><span>{escape(card["pathspec"])}</span><span class="state {escape(state)}">{escape(state)}</span>',
+        f'<header><p><span>{escape(card["pathspec"])}</span><span class="state {escape(state)}">{words}</span>',
         f"</p><h1>{escape(title)}</h1>" if title else "</p>",
-        _facts(card, run) if is_default else "",
+        _facts(records, run, card, f"{rank} of {size}" if size > 1 else "") if is_default else "",
         "</header>",
-        _section("", blocks.notice(cause.get("traceback") or cause["message"]) if cause else ""),
+        _section("", _cause(verdict, blame) if verdict else ""),
         _section("", drawn(card["components"])),
         _section("Parameters", drawn(card["parameters"]), "dl"),
         _section("Artifacts", drawn(card["artifacts"]), "dl"),
@@ -53,19 +61,49 @@ def draw(records: RunRecords, card: CardRecord) -> str:
     return page.encode(errors="replace").decode()  # a lone surrogate could not be written to a file
 
 
+def _ended_state(verdict: Verdict, rank: int) -> str:
+    cause = verdict["cause"]
+    if not cause:
+        return "succeeded"
+    if outcome.was_stopped(cause):
+        return "stopped"
+    has_raised = any(each.get("rank") == rank and each["kind"] == "exception" for each in verdict["bystanders"])
+    return "failed" if has_raised or cause.get("rank", rank) == rank else "bystander"
+
+
+def _open_state(records: RunRecords, card: CardRecord) -> str:
+    """Return the state of an attempt with no verdict. Only the cluster knows whether a detached run is lost."""
+    if records.end():
+        return "stopped"
+    if not records.owner.read() and not seems_alive(newest_lease(records)[1]):
+        return "lost"
+    return card["state"]
+
+
+def _cause(verdict: Verdict, blame: outcome.Blame | None) -> str:
+    cause = verdict["cause"]
+    if not cause:
+        return ""
+    if outcome.was_stopped(cause):
+        return f"<div>The task was stopped: {escape(cause['message'])}</div>"
+    whose = f"<div>{escape(blame.text)}</div>" if blame else ""
+    return whose + blocks.notice(cause.get("traceback") or cause["message"])
+
+
 def _section(heading: str, content: str, tag: str = "article") -> str:
     heading = heading and f"<h2>{heading}</h2>"
     return f"\n<section>{heading}<{tag}>{content}</{tag}></section>" if content else ""
 
 
-def _facts(card: CardRecord, run: Mapping[str, Any]) -> str:
+def _facts(records: RunRecords, run: Run, card: CardRecord, rank: str) -> str:
     seconds = card["time"] - card["began"]
     facts = {
         "User": run["user"],
         "Started": time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(card["began"])),
         "Duration": f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds))),
-        "Attempt": str(card["attempt"] or ""),
-        "Tags": ", ".join(run["tags"]),
+        "Attempt": str(card["attempt"] + 1),
+        "Rank": rank,
+        "Tags": ", ".join(tags.read(records, run)),
     }
     listed = "".join(f"<li><small>{name}</small>{escape(text)}</li>" for name, text in facts.items() if text)
     return f"<ul>{listed}</ul>"
@@ -109,7 +147,8 @@ header h1 { margin: 6px 0 0; font-size: 28px; overflow-wrap: anywhere }
 header ul { display: flex; flex-wrap: wrap; gap: 8px 36px; margin: 14px 0 0; padding: 0; list-style: none }
 header small, dt small { display: block }
 .state { flex: none; padding: 1px 10px; border: 1px solid; border-radius: 20px; color: var(--accent) }
-.succeeded { color: var(--good) } .failed { color: var(--bad) }
+.succeeded { color: var(--good) } .failed, .bystander { color: var(--bad) }
+.stopped, .lost { color: var(--faint) }
 section { margin-top: 18px; padding: 22px 24px; background: var(--paper); border: 1px solid var(--line);
   border-radius: 10px }
 section > h2 { margin: 0 0 12px; font-size: 12px; letter-spacing: .07em; text-transform: uppercase;
