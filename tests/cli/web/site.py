@@ -19,7 +19,7 @@ class Page:
         self.text = _text(self.html)
 
     def link(self, text):
-        found = re.search(rf'<a href="([^"#]*)[^>]*>{text}</a>', self.html)
+        found = re.search(rf'<a (?:class="[^"]*" )?href="([^"#]*)[^>]*>{text}</a>', self.html)
         return found and html.unescape(found[1])
 
     @property
@@ -59,12 +59,13 @@ def _text(markup):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
 
 
-def add_attempt(records, task, began, seconds, attempt=0, size=1, cause=None, result=None, by_rank=None):
+def add_attempt(records, task, began, seconds, attempt=0, size=1, cause=None, result=None, by_rank=None, bystanders=()):
     """With `seconds` None it is still running."""
     records.begin(task, {"attempt": attempt, "time": began, "members": [{"host": "h"}] * size})
     if seconds is not None:
         assignment = {"size": size, "nproc": 1, "lineage": "", "run": records.id, "program": {}, "work": {}}
         verdict = new_verdict(assignment, attempt, {0: result or {"artifacts": {}}}, cause) | {"time": began + seconds}
+        verdict["bystanders"] = list(bystanders)
         if by_rank:
             verdict["usage"] = {"startup": 0, "ranks": [{"seconds": each, "memory": 1} for each in by_rank]}
         records.conclude(task, verdict)

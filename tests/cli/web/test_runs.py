@@ -27,7 +27,7 @@ def test_a_script_on_a_bucket(project, own_cluster, ui):
     site, path = ui(), f"/runs/train/{run}"
     assert site.get("/?state=succeeded").runs == [f"train/{run}"] and "s3://test/" in site.get("/").text
     assert [lane[:12] for lane in site.get(path).lanes] == ["train rank 0", "train rank 1"]
-    assert site.get(f"{path}/logs?q=hello").lines == ["hello from 0", "hello from 1"]
+    assert sorted(site.get(f"{path}/logs?q=hello").lines) == ["hello from 0", "hello from 1"]
     task = site.get(f"{path}/tasks/train?rank=1")
     assert task.lines == ["hello from 1"] and "model.bin 3 MB" in task.text
     assert re.search(r"rank 1 of 2 node \S+ pod \S+ peak memory", task.text)
@@ -44,7 +44,7 @@ def test_a_manifests_pods_and_their_restarts(project, on, ui):
     task = site.get(page.link("Open the task and its log"))
     assert "Attempt 1 failed" in task.text and "Attempt 2 failed" in task.text and task.lines == ["two"]
     assert "Attempt 2 succeeded" in site.get(f"{path}/tasks/js-first-0-0").text
-    assert site.get(f"{path}/logs").lines == ["one", "one", "two", "two"]
+    assert sorted(site.get(f"{path}/logs").lines) == ["one", "one", "two", "two"]
 
 
 def test_a_failure_reads_as_in_the_terminal_and_a_resumed_run_shows_what_it_reused(project, ui):

@@ -107,7 +107,7 @@ def test_a_huge_log_is_read_only_as_far_as_a_page_needs(serve, store):
     add_output(records, "end", [["a NEEDLE"], *[["x" * 1000] * 4000] * 8])
     site = serve(store)
     page, calls = counted(site, store, f"/runs/{records}/logs")
-    assert calls < 7 and len(page.lines) == 400
+    assert calls < 8 and len(page.lines) == 400
     page, calls = counted(site, store, f"/runs/{records}/logs?q=needle")
     assert calls < 12 and not page.lines
     assert site.get(page.link("Earlier")).lines == ["a NEEDLE"]

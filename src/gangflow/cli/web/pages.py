@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from gangflow.cards import outcome
 from gangflow.cards.reading import cards_of
 from gangflow.cli.terminal import training
 from gangflow.cli.terminal.text import parse_ranks
@@ -12,17 +13,18 @@ from gangflow.cli.web import comparison, labels, listing, output
 from gangflow.cli.web.inputs import Inputs
 from gangflow.cli.web.listing import Entry, Owners
 from gangflow.cli.web.metrics import TaskCharts
-from gangflow.cli.web.progress import Progress, Snapshot, Task, graph_of, step_of
+from gangflow.cli.web.progress import TASK_STATES, Progress, Snapshot, Task, graph_of, step_of, tally
 from gangflow.cli.web.responses import BadRequest, NotFound, Request, link, templates
+from gangflow.cli.web.run_logs import RunLogs
 from gangflow.cli.web.timeline import Lane, Timeline
 from gangflow.client import attempts
 from gangflow.client.attempts import Attempt
 from gangflow.core.folders import size_of
 from gangflow.core.records import Run
-from gangflow.core.task_ids import rank_task_id, sort_key, split_task_id
+from gangflow.core.task_ids import rank_task_id
 from gangflow.gang.durable import reading
 from gangflow.runner import goodput
-from gangflow.store import description, fetching, logs
+from gangflow.store import description, fetching
 from gangflow.store.base import Store, is_name
 from gangflow.store.metrics.reading import TaskMetrics, tasks_with_metrics
 from gangflow.store.runs import RunRecords, flow_names
@@ -43,6 +45,7 @@ class Pages:
         self._inputs = functools.lru_cache(_REMEMBERED_RUNS)(self._new_inputs)
         self._progress = functools.lru_cache(_REMEMBERED_RUNS)(self._new_progress)
         self._log_cache = output.Cache()
+        self._logs = functools.lru_cache(_REMEMBERED_RUNS)(self._new_logs)
 
     def runs(self, request: Request) -> str:
         flows = flow_names(self._store)
@@ -107,9 +110,13 @@ class Pages:
         steps, unread = self._snapshot(entry)
         if step not in steps:
             raise NotFound(f"Run {entry.records} has no step '{step}'.")
-        timeline = Timeline(steps[step], _now(entry))
-        lanes = _paged(request, timeline.task_lanes(steps[step]))
-        return self._draw_run("step", request, entry, step=step, unread=unread, timeline=timeline, **lanes)
+        tasks = steps[step]
+        state = request.choice("state", TASK_STATES)
+        timeline = Timeline(tasks, _now(entry))
+        pairs = zip(tasks, timeline.task_lanes(tasks), strict=True)
+        lanes = _paged(request, [lane for task, lane in pairs if not state or state in task.states(entry.state)])
+        about = {"step": step, "tasks": tasks, "state": state}
+        return self._draw_run("step", request, entry, unread=unread, timeline=timeline, **about, **lanes)
 
     def task(self, request: Request, flow: str, run: str, name: str) -> str:
         entry = self._entry(flow, run)
@@ -117,9 +124,7 @@ class Pages:
         task = Task.of(name, history, entry.run)
         timeline = Timeline([task], _now(entry))
         lanes = timeline.rank_lanes(task) or timeline.task_lanes([task])
-        ranks = range(attempt.size) if rank is None else [rank]
-        sources = [_source(entry.run, name, attempt, each) for each in ranks]
-        listed = fetching.each(self._store, lambda source: logs.of_task(attempt.records, *source), sources)
+        verdict = attempt.records.verdict(name, attempt.number).read() if attempt.caught else attempt.verdict
         return self._draw_run(
             "task",
             request,
@@ -131,12 +136,13 @@ class Pages:
             attempt=attempt,
             rank=rank,
             inputs=self._inputs(flow, run, entry.run["time"]).of(name),
+            blame=outcome.blame(verdict, rank, attempt.size) if verdict else None,
             has_metrics=bool(self._store.folders(f"{attempt.records.metric_points_folder}/{name}")),
             timeline=timeline,
             artifacts=_artifacts(entry.run, attempt, rank or 0),
             cards=cards_of(attempt.records, rank_task_id(name, rank or 0), attempt.number),
             **_paged(request, lanes),
-            **_output(request, entry.run, listed, self._log_cache),
+            **self._logs_of(entry).of_attempt(request, name, attempt, rank),
         )
 
     def card(self, request: Request, flow: str, run: str, name: str, number: str) -> str:
@@ -149,8 +155,10 @@ class Pages:
     def logs(self, request: Request, flow: str, run: str) -> str:
         entry = self._entry(flow, run)
         rank = request.number("rank")
-        chosen = [log for log in logs.of_run(entry.records) if rank in (None, _writer(entry.run, log.task_id)[1])]
-        return self._draw_run("logs", request, entry, rank=rank, **_output(request, entry.run, chosen, self._log_cache))
+        steps, unread = self._snapshot(entry) if entry.run["origin"] else Snapshot({}, 0)
+        tasks = [task for each in steps.values() for task in each]
+        shown = self._logs_of(entry).of_run(request, rank, tasks, unread)
+        return self._draw_run("logs", request, entry, rank=rank, **shown)
 
     def metrics(self, request: Request, flow: str, run: str) -> str:
         entry = self._entry(flow, run)
@@ -193,9 +201,16 @@ class Pages:
     def _snapshot(self, entry: Entry) -> Snapshot:
         return self._progress(entry.records.flow, entry.records.id, entry.run["time"]).advance(bool(entry.end))
 
+    def _new_logs(self, flow: str, run: str, began: float) -> RunLogs:
+        records = RunRecords(self._store, flow, run)
+        return RunLogs(records, records.run(), self._log_cache)
+
+    def _logs_of(self, entry: Entry) -> RunLogs:
+        return self._logs(entry.records.flow, entry.records.id, entry.run["time"])
+
     def _draw_run(self, template: str, request: Request, entry: Entry, **values: Any) -> str:
         inside = functools.partial(link, "runs", entry.records.flow, entry.records.id)
-        return self.draw(template, request=request, entry=entry, inside=inside, **values)
+        return self.draw(template, request=request, entry=entry, inside=inside, tally=tally, **values)
 
 
 def _now(entry: Entry) -> float | None:
@@ -227,7 +242,7 @@ def _blamed(entry: Entry, tasks: list[Task]) -> str | None:
 
 def _paged(request: Request, lanes: list[Lane]) -> dict[str, Any]:
     if request.choice("order", ["slowest"]):
-        lanes = sorted(lanes, key=lambda lane: -lane.bars[-1].seconds)
+        lanes = sorted(lanes, key=lambda lane: -lane.seconds)
     skip = request.number("skip") or 0
     return {"lanes": lanes[skip : skip + _LANES], "skip": skip, "page": _LANES, "total": len(lanes)}
 
@@ -259,33 +274,3 @@ def _artifacts(run: Run, attempt: Attempt, rank: int) -> Mapping[str, Mapping[st
         return {name: {"size": size_of(entry)} for name, entry in sorted(files.items()) if entry["kind"] == "file"}
     result = attempt.result(rank)
     return {name: ref for name, ref in sorted(result["artifacts"].items()) if name[:1] != "_"} if result else {}
-
-
-def _source(run: Run, task: str, attempt: Attempt, rank: int) -> tuple[str, int]:
-    """Return the id and the attempt that a rank's output is stored under."""
-    if run["kind"] == "manifest" and attempt.start:
-        return attempt.start["members"][0]["kubernetes-pod-name"], 0
-    return rank_task_id(task, rank), attempt.number
-
-
-def _writer(run: Run, task_id: str) -> tuple[str, int]:
-    """Return the task and the rank that wrote a log."""
-    return (task_id, 0) if run["kind"] == "manifest" else split_task_id(task_id)
-
-
-def _output(request: Request, run: Run, chosen: list[logs.Log], cache: output.Cache) -> dict[str, Any]:
-    steps = {name: index for index, name in enumerate(run["graph"]["steps"])}
-
-    @functools.cache
-    def order(task_id: str, attempt: int) -> tuple[Any, ...]:
-        task, rank = _writer(run, task_id)
-        return steps.get(step_of(task, run), len(steps)), sort_key(task), attempt, rank
-
-    after = request.text("after")
-    before = request.text("before")
-    start = output.Place.parse(after or before)
-    if not start and (after or before) not in ("", "start"):
-        raise BadRequest(f"'{after or before}' is no place in a log. Leave it out, to see the last lines.")
-    read = functools.partial(cache.read, run["time"])
-    window = output.window(chosen, read, order, request.text("q"), start, bool(after))
-    return {"window": window, "writer": functools.partial(_writer, run)}

@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from gangflow.cards.layout import Layout, lay_out
+from gangflow.cards.outcome import was_stopped
 from gangflow.client import attempts
 from gangflow.client.attempts import Attempt
 from gangflow.core.records import Run
@@ -19,19 +20,26 @@ from gangflow.store.runs import AttemptNumbers, RunRecords
 PODS = "pods"  # the one step of a manifest
 TASKS_AT_A_TIME = 1000
 _WORST_FIRST = ("running", "failed", "stopped", "caught", "succeeded", "reused")
+# What a step's tasks are counted and chosen by. A restarted task also has one of the others.
+TASK_STATES = ("failed", "caught", "lost", "stopped", "running", "restarted", "succeeded", "reused")
 
 
 class Span(NamedTuple):
     """An attempt, without its large fields."""
 
     number: int
-    state: str  # running, succeeded, failed, caught, stopped or reused
+    outcome: str  # running, succeeded, failed, caught or stopped
     began: float
     ended: float | None
     size: int
     released: float | None  # when the barrier opened
     returns: list[float | None]  # by rank, when its code returned or failed
     blamed: int | None
+    is_reused: bool = False  # it ran in an earlier run
+
+    @property
+    def state(self) -> str:
+        return "reused" if self.is_reused else self.outcome
 
     @classmethod
     def of(cls, attempt: Attempt, run: Run) -> "Span":
@@ -39,13 +47,12 @@ class Span(NamedTuple):
         if not verdict:
             return cls(attempt.number, "running", attempt.began, None, attempt.size, None, [], None)
         cause = verdict["cause"] or attempt.caught
-        if attempt.records.id != run["id"] or verdict["made_by"] != run["id"]:
-            state = "reused"
-        elif not cause or attempt.caught:
+        is_reused = attempt.records.id != run["id"] or verdict["made_by"] != run["id"]
+        if not cause or attempt.caught:
             state = "caught" if cause else "succeeded"
         else:  # a manifest's controller deletes the pods that it no longer needs
             is_cleared = run["kind"] == "manifest" and cause["kind"] == "pod_deleted"
-            state = "stopped" if is_cleared or cause["kind"] in ("stopped", "updated", "resized") else "failed"
+            state = "stopped" if is_cleared or was_stopped(cause) else "failed"
         released = None
         returns = []
         usage = verdict.get("usage")
@@ -53,7 +60,8 @@ class Span(NamedTuple):
             released = attempt.began + usage["startup"]
             returns = [released + rank["seconds"] if rank else None for rank in usage["ranks"]]
         blamed = cause.get("rank") if cause else None
-        return cls(attempt.number, state, attempt.began, verdict["time"], attempt.size, released, returns, blamed)
+        ended = verdict["time"]
+        return cls(attempt.number, state, attempt.began, ended, attempt.size, released, returns, blamed, is_reused)
 
 
 class Task(NamedTuple):
@@ -63,6 +71,7 @@ class Task(NamedTuple):
     spans: list[Span]  # oldest first, and never none
     splits: int  # of the foreach that it opens
     timed: list[Timed] | None  # its attempts that have ended; None if it has no goodput
+    made_by: str  # the run that has its logs
 
     @classmethod
     def of(cls, task: str, history: list[Attempt], run: Run) -> "Task":
@@ -70,11 +79,24 @@ class Task(NamedTuple):
         spans = [Span.of(attempt, run) for attempt in history]
         splits = len(result.get("splits", ())) if result else 0
         has_timings = all(each.start and "waiting" in each.start for each in history) and spans[-1].state != "reused"
-        return cls(task, spans, splits, _timed(task, history) if has_timings else None)
+        return cls(task, spans, splits, _timed(task, history) if has_timings else None, history[-1].records.id)
 
     @property
     def last(self) -> Span:
         return self.spans[-1]
+
+    def states(self, run_state: str) -> list[str]:
+        """Return those of `TASK_STATES` that it has."""
+        state = shown_state(self.last.state, run_state)
+        if state == "waiting":
+            state = "running"
+        return [state, "restarted"] if len(self.spans) > 1 and state != "reused" else [state]
+
+
+def tally(tasks: list[Task], run_state: str) -> dict[str, int]:
+    """Count the tasks in each state that has any."""
+    counts = Counter(state for task in tasks for state in task.states(run_state))
+    return {state: counts[state] for state in TASK_STATES if counts[state]}
 
 
 def _timed(task: str, history: list[Attempt]) -> list[Timed] | None:
@@ -190,8 +212,9 @@ def _label(tasks: list[Task], expected: int, run_state: str) -> tuple[str, str]:
         words.append(f"{done:,} of {total:,}" if done < total else f"{total:,} tasks")
     if size > 1:
         words.append(f"{size:,} ranks")
-    if total > 1 and counts["failed"]:
-        words.append(f"{counts['failed']:,} failed")
+    for kind, count in tally(tasks, run_state).items():
+        if kind in ("failed", "caught", "lost"):
+            words.append(f"{count:,} {kind}" if total > 1 else kind)
     if restarts:
         words.append("1 restart" if restarts == 1 else f"{restarts:,} restarts")
     return state, ", ".join(words) or state

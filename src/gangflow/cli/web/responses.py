@@ -79,6 +79,7 @@ def templates() -> jinja2.Environment:
     )
     environment.filters |= {"ending": report.ending, "headline": report.headline}  # as a terminal words them
     environment.filters["command"] = command
+    environment.filters |= {"debug_command": report.debug_command}
     environment.filters |= {"seconds": text.duration, "size": size_text}
     environment.filters |= {"tick": _tick, "clock": _clock, "commas": "{:,}".format}
     environment.filters |= {"given": labels.whole}

@@ -37,7 +37,8 @@ class Lane(NamedTuple):
 
     task: str
     rank: int | None  # None stands for the whole task
-    bars: list[Bar]
+    bars: list[Bar]  # of its last attempts
+    seconds: float  # of all its attempts in this run
 
     @property
     def slowness(self) -> float | None:
@@ -95,16 +96,15 @@ class Timeline:
         """Return a lane for each task. None is a straggler until half have succeeded, and show what is usual."""
         done = [self._end(task.last) - task.last.began for task in tasks if task.last.state == "succeeded"]
         usual = statistics.median_low(done) if done and 2 * len(done) >= len(tasks) else None
-        return [Lane(task.id, None, [self._bar(span, usual) for span in task.spans[-_ATTEMPTS:]]) for task in tasks]
+        return [_lane(task, None, [self._bar(span, usual) for span in task.spans]) for task in tasks]
 
     def rank_lanes(self, task: Task) -> list[Lane]:
         """Return a lane for each rank, or none for a gang of one or one that did not run here."""
-        spans = task.spans[-_ATTEMPTS:]
-        size = max(span.size for span in spans)  # an elastic gang's differs by attempt
+        size = max(span.size for span in task.spans[-_ATTEMPTS:])  # an elastic gang's differs by attempt
         if size == 1 or task.last.state == "reused":
             return []
-        by_attempt = [self._rank_bars(span) for span in spans]
-        return [Lane(task.id, rank, [bars[rank] for bars in by_attempt if rank < len(bars)]) for rank in range(size)]
+        by_attempt = [self._rank_bars(span) for span in task.spans]
+        return [_lane(task, rank, [bars[rank] for bars in by_attempt if rank < len(bars)]) for rank in range(size)]
 
     def _end(self, span: Span) -> float:
         return span.ended or self.ended
@@ -133,6 +133,10 @@ class Timeline:
                 changes[int(whole)] += change * (1 - part)
                 changes[int(whole) + 1] += change * part
         return [round(count, 2) for count in itertools.accumulate(changes[:_SLICES])]
+
+
+def _lane(task: Task, rank: int | None, bars: list[Bar]) -> Lane:
+    return Lane(task.id, rank, bars[-_ATTEMPTS:], sum(bar.seconds for bar in bars if not bar.span.is_reused))
 
 
 def _notable(lanes: list[Lane]) -> list[Lane]:
