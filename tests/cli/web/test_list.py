@@ -124,3 +124,18 @@ def test_runs_are_compared_on_one_chart(serve, store):
     assert "has a task 'other'" in site.get(f"{path}&task=other", 404).text
     assert "no run F/9" in site.get(f"{path}&run=F/9", 404).text
     assert "from 2 to 16 runs" in site.get(f"/compare?run={runs[0]}&run={runs[0]}", 400).text
+
+
+def test_a_sweep_lists_its_combinations_and_the_list_tells_them_apart(project, ui):
+    project.script("""
+        with open(os.environ["GANGFLOW_METRICS_FILE"], "a") as metrics:
+            print('{"step": 1, "loss": %s}' % sys.argv[2], file=metrics)
+    """)
+    project.tool("run", "--sweep", "lr=0.1,0.25", "train.py", "--lr", "{lr}", "--epochs", 3)
+    site = ui()
+    listed = site.get("/?q=sweep:")
+    assert sorted(re.findall(r"<code>(--.*?)</code>", listed.html)) == ["--lr 0.1", "--lr 0.25"]
+    (sweep,) = site.get("/runs/train_sweep").runs
+    page = site.get(f"/runs/{sweep}")
+    assert re.findall(r"succeeded (lr=\S+) loss (\S+)", page.text) == [("lr=0.1", "0.1"), ("lr=0.25", "0.25")]
+    assert f"lr=0.25 in {sweep}" in site.get(f"/runs/{page.runs[1]}").text

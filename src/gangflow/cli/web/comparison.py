@@ -11,17 +11,16 @@ from gangflow.cli.web.responses import BadRequest, NotFound, Request
 from gangflow.store import code_changes, description, fetching
 from gangflow.store.base import Store
 
-MOST_RUNS = STYLES  # so that each has a line of its own kind
 _MOST_FILES = 200
 _MOST_LINES = 2000  # of all files' changes
 _REMEMBERED_CHANGES = 4
 
 
 def chosen(request: Request) -> list[str]:
-    """Return the runs that the address names, each as NAME/ID."""
+    """Return the runs that the address names, each as NAME/ID. There are no more than have lines of their own kind."""
     named = request.texts("run")
-    if not 2 <= len(named) <= MOST_RUNS:
-        raise BadRequest(f"Choose from 2 to {MOST_RUNS} runs in the list to compare them, not {len(named)}.")
+    if not 2 <= len(named) <= STYLES:
+        raise BadRequest(f"Choose from 2 to {STYLES} runs in the list to compare them, not {len(named)}.")
     return named
 
 

@@ -18,6 +18,7 @@ class Label(NamedTuple):
 
 
 def whole(run: Run) -> str:
+    """Return a run's command, or a flow's parameters."""
     return _line(run, description.parameters_of(run)) if run["kind"] == "flow" else description.command_of(run)
 
 

@@ -24,6 +24,7 @@ from gangflow.core.records import Run
 from gangflow.core.task_ids import rank_task_id
 from gangflow.gang.durable import reading
 from gangflow.runner import goodput
+from gangflow.runner.sweep import results
 from gangflow.store import description, fetching
 from gangflow.store.base import Store, is_name
 from gangflow.store.metrics.reading import TaskMetrics, tasks_with_metrics
@@ -63,7 +64,6 @@ class Pages:
             labels=labels.of_runs([entry.run for entry in found.entries]),
             flows=flows,
             states=listing.STATES,
-            most_compared=comparison.MOST_RUNS,
         )
 
     def named(self, request: Request, name: str) -> str:
@@ -87,6 +87,8 @@ class Pages:
 
     def run(self, request: Request, flow: str, run: str) -> str:
         entry = self._entry(flow, run)
+        if entry.run["kind"] == "sweep":
+            return self._draw_run("sweep", request, entry, results=results.of(entry.records))
         steps, unread = self._snapshot(entry)
         tasks = [task for each in steps.values() for task in each]
         timeline = Timeline(tasks, _now(entry), entry.run["time"])

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, quote, urlencode
 
 import jinja2
 
-from gangflow.cli.terminal import goodput, report, text
+from gangflow.cli.terminal import goodput, report, text, training
 from gangflow.cli.web import charts, labels
 from gangflow.cli.web.progress import shown_state
 from gangflow.core.values import size_text
@@ -82,9 +82,10 @@ def templates() -> jinja2.Environment:
     environment.filters |= {"debug_command": report.debug_command}
     environment.filters |= {"seconds": text.duration, "size": size_text}
     environment.filters |= {"tick": _tick, "clock": _clock, "commas": "{:,}".format}
-    environment.filters |= {"given": labels.whole}
+    environment.filters |= {"given": labels.whole, "metric": training.value_text}
     environment.filters |= {"share": goodput.share, "costs": goodput.costs}
     environment.globals |= {"link": link, "shown_state": shown_state, "PARTS": PARTS, "CHART_SIZE": charts.SIZE}
+    environment.globals["MOST_COMPARED"] = charts.STYLES
     return environment
 
 
