@@ -24,9 +24,11 @@ class Page:
 
     @property
     def lanes(self):
-        """Each lane's words, without durations."""
+        """Each lane's words, without durations and inputs."""
         found = re.findall(r'<div class="lane.*?</div>', self.html, re.DOTALL)
-        return [re.sub(r" [\d.]+s\b", "", _text(re.sub(r"(?s)<svg.*</svg>", "", lane))) for lane in found]
+        return [
+            re.sub(r" [\d.]+s\b", "", _text(re.sub(r"(?s)<svg.*</svg>|<code.*?</code>", "", lane))) for lane in found
+        ]
 
     @property
     def states(self):

@@ -90,6 +90,7 @@ def test_each_task_of_nested_foreaches_shows_its_inputs(serve, store):
 
     assert inputs("inner-1-1") == [("'b'", "start"), ("<bytes, 16 B>", "outer-1")]
     assert inputs("join-1") == [("'b'", "start")] and inputs("outer-0") == [("'a'", "start")] and not inputs("start")
+    assert "inner-1-1 'b', <bytes, 16 B>" in site.get(f"/runs/{records}/steps/inner").text
 
 
 LINE = "cd /some/long/path && python train.py --lr {} --epochs 10"

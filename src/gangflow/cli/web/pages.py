@@ -117,7 +117,8 @@ class Pages:
         timeline = Timeline(tasks, _now(entry))
         pairs = zip(tasks, timeline.task_lanes(tasks), strict=True)
         lanes = _paged(request, [lane for task, lane in pairs if not state or state in task.states(entry.state)])
-        about = {"step": step, "tasks": tasks, "state": state}
+        inputs = self._inputs(flow, run, entry.run["time"]).of(lane.task for lane in lanes["lanes"])
+        about = {"step": step, "tasks": tasks, "state": state, "inputs": inputs}
         return self._draw_run("step", request, entry, unread=unread, timeline=timeline, **about, **lanes)
 
     def task(self, request: Request, flow: str, run: str, name: str) -> str:
@@ -137,7 +138,7 @@ class Pages:
             goodputs=_goodputs(entry.records, {name: [task]}),
             attempt=attempt,
             rank=rank,
-            inputs=self._inputs(flow, run, entry.run["time"]).of(name),
+            inputs=self._inputs(flow, run, entry.run["time"]).of([name])[name],
             blame=outcome.blame(verdict, rank, attempt.size) if verdict else None,
             has_metrics=bool(self._store.folders(f"{attempt.records.metric_points_folder}/{name}")),
             timeline=timeline,
