@@ -70,7 +70,7 @@ def test_each_task_of_nested_foreaches_shows_its_inputs(serve, store):
     steps = {
         "start": {"transition": "foreach", "next": ["outer"], "is_join": False},
         "outer": {"transition": "foreach", "next": ["inner"], "is_join": False},
-        "inner": {"transition": "linear", "next": ["join"], "is_join": False},
+        "inner": {"transition": "linear", "next": ["join"], "is_join": False, "doc": ""},
         "join": {"transition": "end", "next": [], "is_join": True},
     }
     records = add_run(store, 1, state="failed", graph={"start": "start", "steps": steps})
@@ -131,12 +131,14 @@ def test_a_sweep_lists_its_combinations_and_the_list_tells_them_apart(project, u
     project.script("""
         with open(os.environ["GANGFLOW_METRICS_FILE"], "a") as metrics:
             print('{"step": 1, "loss": %s}' % sys.argv[2], file=metrics)
+        sys.exit(sys.argv[2] == "0.25")
     """)
-    project.tool("run", "--sweep", "lr=0.1,0.25", "train.py", "--lr", "{lr}", "--epochs", 3)
+    project.tool("run", "--sweep", "lr=0.1,0.25", "train.py", "--lr", "{lr}", "--epochs", 3, code=1)
     site = ui()
     listed = site.get("/?q=sweep:")
     assert sorted(re.findall(r"<code>(--.*?)</code>", listed.html)) == ["--lr 0.1", "--lr 0.25"]
     (sweep,) = site.get("/runs/train_sweep").runs
     page = site.get(f"/runs/{sweep}")
-    assert re.findall(r"succeeded (lr=\S+) loss (\S+)", page.text) == [("lr=0.1", "0.1"), ("lr=0.25", "0.25")]
+    assert "succeeded lr=0.1 loss 0.1" in page.text and "failed lr=0.25 loss 0.25" in page.text
+    assert "Failure report" in page.text
     assert f"lr=0.25 in {sweep}" in site.get(f"/runs/{page.runs[1]}").text

@@ -88,7 +88,7 @@ class Pages:
     def run(self, request: Request, flow: str, run: str) -> str:
         entry = self._entry(flow, run)
         if entry.run["kind"] == "sweep":
-            return self._draw_run("sweep", request, entry, results=results.of(entry.records))
+            return self._draw_run("sweep", request, entry, results=results.of(entry.records), blamed=None)
         steps, unread = self._snapshot(entry)
         tasks = [task for each in steps.values() for task in each]
         timeline = Timeline(tasks, _now(entry), entry.run["time"])
