@@ -61,7 +61,8 @@ def test_objects_grow_with_the_bytes_and_a_follower_pays_for_what_is_new(capsys)
             store.calls = store.bytes = 0
             follower.catch_up()
             assert capsys.readouterr().out.count(f"[train rank 0] 0 {second} ") == 4
-            assert store.calls == 2 + with_events and store.bytes < len(news) + 2000
+            listings = 3 if with_events else 0  # of attempts, holds and alerts
+            assert store.calls == 2 + listings and store.bytes < len(news) + 2000
         store.calls = 0
         follower.catch_up()
         assert store.calls == 1 + with_events and not capsys.readouterr().out
