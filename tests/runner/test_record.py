@@ -168,6 +168,12 @@ def test_a_setting_leaves_all_arguments_out(here, command, kept):  # noqa: F811
     assert (record["command"], record["options"], record["omits_arguments"]) == (kept, {"node_check": "***"}, True)
 
 
+def test_a_variable_that_is_part_of_the_scripts_path_does_not_mask_the_script(here):  # noqa: F811
+    file = here.folder / "pretrain.py"
+    script = Script(["pretrain.py", str(here.folder)], env={"PROJECT": "pretrain", "PYTHONPATH": str(here.folder)})
+    assert Recorder(Settings.load(), file, False, script).of_script(script)["command"] == script.command
+
+
 def test_where_git_takes_long_only_the_file_is_copied(here, monkeypatch):  # noqa: F811
     def slow(arguments, timeout, **more):
         if "ls-files" in arguments or "status" in arguments:

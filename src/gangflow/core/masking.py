@@ -15,15 +15,21 @@ from gangflow.core.records import MASK, LaunchRecord, Masked
 Path = list[str | int]
 _ALWAYS = ("password", "passwd", "passphrase", "secret", "apikey", "credential", "authorization", "webhook")
 _AT_THE_END = ("token", "key", "pass", "pwd", "pw", "auth", "cookie", "pat", "sig", "signature", "dsn")
-_ONLY_ABOUT_ONE = ("file", "path", "dir", "name", "names", "env", "ref", "type", "secrets")
+_ONLY_ABOUT_ONE = ("file", "path", "dir", "name", "names", "env", "ref", "type", "secrets", "dim", "size")
 # In training, a token is more often a piece of text, and a key a field's name.
 _HARMLESS_BEFORE = """bos eos pad unk sep cls mask start end stop special per max text label input output target
-source prompt answer image audio data column field json metric monitor sort group cache index topology"""
-_NO_SECRET = r"(?i:true|false|none|null)|\$[{(]?[A-Z_][A-Z0-9_]*[})]?"  # the last is a variable that is yet to be read
+source prompt answer image audio data column field json metric monitor sort group cache index topology n num d dim first
+last placeholder initializer class checkpoint ckpt dict obs reward split caption dataset feature loss"""
+_NO_SECRET = (
+    r"(?i:true|false|none|null)|\d{1,3}|\d\.\d{1,3}|<\|?[a-z_/-]+\|?>"  # the last is a token of a vocabulary
+    r"|\$[{(]?[A-Z_][A-Z0-9_]*[})]?|\$\{(oc\.env:)?[\w.]+\}"  # a variable that is yet to be read, also by Hydra
+    r"|(~|\.\.?)/[\w./-]+|/[\w./-]+\.(json|pem|key|txt|ya?ml)"  # a file that holds the credential
+)
 _NAME = r"""(?<![\w.-])([\w.-]+)(\\?["']?\s*[=:]\s*|\s+)"""
 _VALUE = r"""(?:(?:Bearer|Basic|Token) +)?(?:\\?"((?:\\[^"]|\\"(?![,}\s]|$)|[^"\\])*)|'([^']*)|([^\s"';&|]+))"""
 _URL_LOGIN = r"://(?:[^/\s:@]*:([^/\s]+)|([^/\s:@]{16,}))@"
 _URL_QUERY = r"""https?://[^\s?"']{1,2000}\?([^\s"']+)"""
+_PLAIN_QUERY = r"(download|raw|dl)=(true|1)"
 _TOKEN = (
     r"(?<![A-Za-z0-9])(?:(?:hf_|gh[pousr]_|[rs]k_live_|npm_|dapi|AKIA|ASIA)[A-Za-z0-9]{16,}"
     r"|(?:github_pat_|glpat-|pypi-Ag|xox[a-z]-|sk-|AIza|ya29\.|wandb_v1_|nvapi-)[\w-]{20,}|eyJ[\w-]{10,}\.[\w.-]+)"
@@ -34,6 +40,7 @@ _NAMES_A_HASH = r"(?i)(rev|revision|commit|sha\d*|hash|digest|md5|checksum|check
 _SHORTEST_SECRET = 4  # characters
 _SHORTEST_VARIABLE = 8  # a shorter value, such as a seed, may well be an argument too
 _MIXED = 0.4  # the share of a random text's characters that are of another class than the one before
+_IN_WORDS = 0.5  # the share of a name's characters that are in words, as in MobileNetV3Large
 
 
 class _Span(NamedTuple):
@@ -50,8 +57,9 @@ def names_a_credential(name: str) -> bool:
         return False
     if any(word in "".join(words) for word in _ALWAYS):
         return True
-    is_harmless = len(words) > 1 and words[-2] in _HARMLESS_BEFORE.split()
-    return not is_harmless and (words[-1] in _AT_THE_END or words[-1].endswith(("token", "accesskey")))
+    if words[-1] in ("token", "key"):
+        return len(words) == 1 or words[-2] not in _HARMLESS_BEFORE.split()
+    return words[-1] != "ntoken" and (words[-1] in _AT_THE_END or words[-1].endswith(("token", "accesskey")))
 
 
 def secret_values(secrets: Mapping[str, str], env: Mapping[str, str], inherited: Mapping[str, str]) -> dict[str, str]:
@@ -176,7 +184,8 @@ def _in_urls(text: str) -> Iterator[_Span]:
         if match.lastindex and _may_be_secret(match[match.lastindex]):
             yield _Span(*match.span(match.lastindex), "the password in {}")
     for match in re.finditer(_URL_QUERY, text):  # a signed URL's is a credential
-        yield _Span(*match.span(1), "the URL's query in {}")
+        if not re.fullmatch(_PLAIN_QUERY, match[1]):
+            yield _Span(*match.span(1), "the URL's query in {}")
 
 
 def _by_shape(text: str, name: str) -> Iterator[_Span]:
@@ -201,7 +210,10 @@ def _looks_random(piece: str) -> bool:
     classes = [(letter.isupper(), letter.islower()) for letter in longest]
     changes = sum(one != other for one, other in itertools.pairwise(classes))
     has_both_cases = longest not in (longest.lower(), longest.upper())
-    return len(longest) >= 14 and has_both_cases and changes >= _MIXED * len(longest)
+    if len(longest) < 14 or not has_both_cases or changes < _MIXED * len(longest):
+        return False
+    words = re.findall(r"[A-Z][hlr]?[aeiou][a-z]+", longest)
+    return len(words) < 2 or len("".join(words)) < _IN_WORDS * len(longest)
 
 
 def _joined(spans: Sequence[_Span]) -> list[_Span]:

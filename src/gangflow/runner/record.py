@@ -53,6 +53,9 @@ class Recorder:
         folders = [Path(absolute(file)).parent, Path.cwd()] if file else [Path.cwd()]
         given = {name: os.environ[name] for name in script.secrets} if script else {}
         env = {name: str(value) for name, value in script.env.items()} if script else {}
+        # The record has the script's path anyway, and a rerun with another value is not to run another file.
+        path = absolute(file) if file else os.getcwd()
+        env = {name: value for name, value in env.items() if value not in path}
         self._masker = Masker(masking.secret_values(given, env, os.environ))
         self.record: LaunchRecord = {
             "command": [],
