@@ -129,7 +129,7 @@ class Again:
         launch = self._launch
         if self._given["is_here"]:  # a manifest's file has its own values
             launch = {**launch, "masked": [place for place in launch["masked"] if place["path"][0] != "manifest"]}
-        launch = recalling.completed(self._run, launch, changed.env, self._ask)
+        launch = recalling.completed(self._run, launch, changed.env, self._ask, self._say)
         overruled = recalling.adopt_settings(self._records, launch)
         if overruled:
             self._say(f"The run's own settings hold, and not this machine's {', '.join(overruled)}.")
@@ -219,7 +219,7 @@ class Again:
         if "module" in options:
             os.environ[main_file.MODULE_VARIABLE] = options["module"]
         self._say(*workplace.notices)
-        flow_file.become(launch["command"][0], words)
+        flow_file.become(launch["command"][0], words, str(workplace.copy.top) if workplace.copy else None)
 
     def _run_manifest(self, launch: LaunchRecord, workplace: Workplace) -> int:
         from gangflow.cli import manifest

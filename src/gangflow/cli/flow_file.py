@@ -34,10 +34,11 @@ def hand_over(context: click.Context, path: str, arguments: Sequence[str]) -> No
     become(path, [*before, *top, command, *after, *rest])
 
 
-def become(path: str, arguments: Sequence[str]) -> NoReturn:
-    """Replace this process by the flow's command line."""
+def become(path: str, arguments: Sequence[str], new_copy: str | None = None) -> NoReturn:
+    """Replace this process by the flow's command line, which removes `new_copy` if it starts no run."""
+    removal = f"from gangflow.runner.code import copies; copies.remove_at_exit({new_copy!r}); " if new_copy else ""
     variables = {} if library_of(path) == "gangflow" else {main_file.METAFLOW_VARIABLE: "1"}
-    line = [sys.executable, "-c", _BOOT, path, *arguments]
+    line = [sys.executable, "-c", removal + _BOOT, path, *arguments]
     os.execve(sys.executable, line, {**os.environ, **variables})
 
 

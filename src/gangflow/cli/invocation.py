@@ -13,6 +13,7 @@ from gangflow.exception import GangflowError
 from gangflow.flow.config import Config, ConfigValue
 from gangflow.flow.current import current
 from gangflow.flow.flowspec import FlowSpec
+from gangflow.runner.code import copies
 from gangflow.runner.flow import FlowOptions, FlowRun, LoadedFlow, RunOptions
 from gangflow.store.runs import RunRecords
 
@@ -81,7 +82,8 @@ def check_run_id_file(options: Mapping[str, Any]) -> None:
 
 
 def announce(records: RunRecords, invocation: Invocation, options: Mapping[str, Any]) -> None:
-    """Write the files that tell whoever has started this command which run it made."""
+    """Write the files that tell whoever has started this command which run it made. Keep the run's folder."""
+    copies.keep()
     attributes = json.dumps({"flow": records.flow, "run": records.id, "store": invocation.store})
     for option, text in (("run_id_file", records.id), ("runner_attribute_file", f"{attributes}\n")):
         if options.get(option):

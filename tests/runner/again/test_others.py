@@ -73,6 +73,10 @@ def test_a_flow_is_resumed_and_rerun_with_no_copy_of_it(project):
     again = other.tool("rerun", first, "--", "--alpha", 2, env=env)
     assert again.results == [["start", 2, "c", "noted", 3, "a"], ["end", "pass"]]
     assert project.records().run()["origin"] is None
+    assert "--with environment ($GANGFLOW_MASKED_1)" in again.stdout + again.stderr
+    copies = set(other.folder.glob("gangflow-runs/[!.]*"))
+    assert "No such option" in other.tool("rerun", first, "--", "--gamma", env=env, code=2).stderr
+    assert len(copies) == 2 and set(other.folder.glob("gangflow-runs/[!.]*")) == copies
     assert "is a flow, which takes no --nodes" in other.tool("rerun", first, "--nodes", 2, code=1).stderr
 
 

@@ -34,7 +34,7 @@ def test_resume_runs_present_files_in_the_runs_folder_and_stored_ones_elsewhere(
     project.write("helper.py", "WORD = 'broken'")
     store = "--datastore-root", tmp_path / "it's a $tore"
     failed = project.launch(*store, "--output", "out", "--tag", "a", project.folder / "train.py", "a b").wait(1)
-    project.write("helper.py", "WORD = 'mended'")
+    project.write("helper.py", "WORD = 'mended'\n")  # at one size and second, Python would use its old bytecode
     (line,) = failed.wait_for("Resume: (.*)")
 
     other = Elsewhere(project)

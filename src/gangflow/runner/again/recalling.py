@@ -51,8 +51,12 @@ def launch_of(records: RunRecords, run: Run) -> LaunchRecord:
     raise GangflowError(f"An older gangflow started run {records}, and did not record its command. {instead}")
 
 
-def completed(run: Run, launch: LaunchRecord, known: Mapping[str, str], ask: Ask) -> LaunchRecord:
+def completed(
+    run: Run, launch: LaunchRecord, known: Mapping[str, str], ask: Ask, say: Callable[[str], None]
+) -> LaunchRecord:
     """Return the record with all that it left out. `known` and the variables give what they can, and `ask` the rest.
+
+    `say` is told what the variables have given, since they may have changed, or be meant for another run.
 
     The secrets become variables of this process, where a script takes them from, and where the new run's record looks
     for what to mask.
@@ -63,11 +67,17 @@ def completed(run: Run, launch: LaunchRecord, known: Mapping[str, str], ask: Ask
     arguments = [Question(f"the arguments of {launch['command'][-1]}", _ARGUMENTS)] if lacks_arguments else []
     answers = {**os.environ, **known}
     lacking: dict[str, Question] = {}
+    taken = []
     for question in (*secrets, *masks.values(), *arguments):
         if question.variable not in answers:
             lacking.setdefault(question.variable, question)
+        elif question.label != f"--env {question.variable}" or question.variable not in known:
+            is_named = question.variable in question.label
+            taken.append(question.label if is_named else f"{question.label} (${question.variable})")
     if lacking:
         answers |= dict(zip(lacking, ask(list(lacking.values())), strict=True))
+    if taken:
+        say(f"These were not stored, and have the present values of your variables: {', '.join(dict.fromkeys(taken))}.")
     hidden = [it.variable for it in masks.values() if masking.names_a_credential(it.variable)]
     os.environ.update({name: answers[name] for name in (*(it.variable for it in secrets), *hidden)})
     for name in [name for name in os.environ if name.startswith(_NUMBERED)]:

@@ -4,8 +4,10 @@ A copy is a project of its own, whatever repository lies around it. A marker at 
 starts there stores and sends the same ones, also those that git had tracked against an ignore rule.
 """
 
+import atexit
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -50,6 +52,21 @@ class Copy(NamedTuple):
             if commit and (not os.path.lexists(path) or path.lstat().st_mtime_ns > unpacked):
                 return {**commit, "is_dirty": True}
         return commit
+
+
+def remove_at_exit(top: str) -> None:
+    """Have a new copy removed when this process exits, unless `keep` is called before."""
+    atexit.register(_remove, top, os.getpid())
+
+
+def keep() -> None:
+    """Undo `remove_at_exit`, since a run has started."""
+    atexit.unregister(_remove)
+
+
+def _remove(top: str, pid: int) -> None:
+    if os.getpid() == pid:  # and not a fork of it
+        shutil.rmtree(top, ignore_errors=True)
 
 
 def is_top(folder: Path) -> bool:
