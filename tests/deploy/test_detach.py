@@ -245,6 +245,9 @@ def test_deploy_makes_a_cronjob_whose_jobs_are_runs(project, space):
         assert not [job for job in space.all("Job") if "activeDeadlineSeconds" in job["spec"]]
         assert texts == [f"Run {records} succeeded."] and about["tags"] == ["nightly"]
         assert (about["launch"]["mode"], about["launch"]["options"]["branch"]) == ("deployed", "new")
+        resumed = project.tool("resume", records)
+        assert "[end] Reused" in resumed.stderr
+        assert next(runs.newest_first(store_of(space)))[1]["project"] == about["project"]
     assert b"hook-s3cr3t" not in everything_but_secrets(space)
 
     other = {"GANGFLOW_USER": "other"}

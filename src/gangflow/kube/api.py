@@ -60,8 +60,12 @@ class ApiError(GangflowError):
 
 def kubectl(context: str | None, namespace: str | None, *words: str) -> str:
     """Return a command of kubectl's, quoted for a shell."""
-    where = [*(["--context", context] if context else []), *(["-n", namespace] if namespace else [])]
-    return shlex.join(["kubectl", *where, *words])
+    return shlex.join(["kubectl", *place_options(context, namespace), *words])
+
+
+def place_options(context: str | None, namespace: str | None) -> list[str]:
+    """Return the options with which kubectl and argo choose a cluster and a namespace."""
+    return [*(["--context", context] if context else []), *(["-n", namespace] if namespace else [])]
 
 
 class Api:

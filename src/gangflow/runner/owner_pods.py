@@ -110,7 +110,8 @@ def end_of_workflow(records: RunRecords, workflow: Object | None) -> End:
         if not workflow or is_terminating(workflow) or workflow["spec"].get("shutdown"):
             return {"state": "stopped", "time": time.time(), "report": None}
         earlier = None if workflow_nodes.is_past_deadline(workflow) else records.last_error.read()
-        report = workflow_nodes.report_of(workflow)
+        owner = records.owner.read()
+        report = workflow_nodes.report_of(workflow, owner["context"] if owner else None)
         if earlier and report["step"] in (earlier["step"], DRIVER):  # it says more than the pod's last lines
             report = earlier
     return {"state": "failed", "time": time.time(), "report": report}

@@ -8,10 +8,12 @@ import base64
 import gzip
 import json
 import re
+import shlex
 
 from gangflow.core.causes import Cause, Kind
 from gangflow.core.debug import ignoring
 from gangflow.core.records import Report
+from gangflow.kube.api import place_options
 from gangflow.kube.objects import Object, dig, name_of
 from gangflow.runner.lifecycle import Failed
 
@@ -65,12 +67,12 @@ def is_past_deadline(workflow: Object) -> bool:
     return any(_PAST_DEADLINE.match(it.get("message", "")) for it in (nodes_of(workflow) or {}).values())
 
 
-def report_of(workflow: Object) -> Report:
+def report_of(workflow: Object, context: str | None = None) -> Report:
     """Return why the Workflow has failed, from the first pod that Argo gave up on."""
     attempts = _first_given_up(workflow)
     last = attempts[-1] if attempts else {}
     said = last.get("message") or dig(workflow, "status", "message") or "Argo gives no reason"
-    cause = _timeout_of(workflow) if is_past_deadline(workflow) else _cause_of(said.strip(), workflow)
+    cause = _timeout_of(workflow) if is_past_deadline(workflow) else _cause_of(said.strip(), workflow, context)
     return Failed.for_cause(step_of(last), cause, max(len(attempts), 1)).report
 
 
@@ -94,7 +96,7 @@ def _timeout_of(workflow: Object) -> Cause:
     }
 
 
-def _cause_of(said: str, workflow: Object) -> Cause:
+def _cause_of(said: str, workflow: Object, context: str | None) -> Cause:
     if said in _TIMED_OUT:
         advice = "Check the driver's image, and the Secrets, claims and placement that all steps share, then resume."
         return {"kind": "start_timeout", "message": "its pod did not start within start_timeout", "advice": advice}
@@ -102,5 +104,5 @@ def _cause_of(said: str, workflow: Object) -> Cause:
         if re.search(pattern, said):
             return {"kind": kind, "message": said}
     namespace = dig(workflow, "metadata", "namespace")
-    logs = f"argo logs -n {namespace} {name_of(workflow)}" if namespace else f"argo logs {name_of(workflow)}"
+    logs = shlex.join(["argo", "logs", *place_options(context, namespace), name_of(workflow)])
     return {"kind": "agent_lost", "message": said, "advice": f"See `{logs}`, mend that, then resume."}

@@ -253,7 +253,7 @@ def test_a_failed_run_is_explained_announced_and_resumed_from_a_laptop(project, 
     everything = everything_but_secrets(argo.space, "workflows", "workflowtemplates") + argo.log.encode()
     assert b"t0ken-value" not in everything and b"hook-s3cr3t" not in everything
     project.write("mended", "")
-    resumed = project.run("resume", "--origin-run-id", run_id)
+    resumed = project.tool("resume", run_id, "--include", "mended")
     assert resumed.result[:2] == ["gangflow.exception.TimeoutException", 11] and "[slow] Reused" in resumed.stderr
     assert "ended without a word" in resumed.result[2]
 

@@ -148,6 +148,11 @@ def test_a_pod_of_argos_that_lacks_limits_is_told_of_qos():
     assert 'qos="guaranteed"' in report_of({"metadata": {"name": "f"}, "status": {"nodes": {"a": node}}})["advice"]
 
 
+def test_the_hint_for_argos_logs_has_the_context_and_the_namespace():
+    workflow = {"metadata": {"name": "f", "namespace": "n"}, "status": {"message": "unheard of"}}
+    assert "`argo logs --context 'my cluster' -n n f`" in report_of(workflow, "my cluster")["advice"]
+
+
 NO_PYTHON = 'failed to find name in PATH: exec: "python3": executable file not found in $PATH'
 
 
