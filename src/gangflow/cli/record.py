@@ -58,7 +58,7 @@ def diff(first: str, second: str, name_only: bool, as_json: bool, **where: Any) 
 def _side_by_side(runs: list[str], rows: dict[str, list[str | None]]) -> str:
     """Return the table of differences. Long texts stand one above the other, after it."""
     if not rows:
-        return f"Runs {runs[0]} and {runs[1]} were started alike."
+        return f"Runs {runs[0]} and {runs[1]} agree in all that is recorded of their start."
     cells = [[name, *(text or _ABSENT for text in texts)] for name, texts in rows.items()]
     short = [row for row in cells if max(map(len, row[1:])) * 2 + len(row[0]) <= _WIDEST]
     lines = [table([["", *runs], *short])]
