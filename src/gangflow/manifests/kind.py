@@ -5,19 +5,20 @@ from the job and its children to a `Decision`. The laptop, a launcher on a clust
 and so follow the same rules.
 
 To add a kind, write a `Declaration` under `kinds/` if it has roles like Kubeflow's jobs, or else a subclass of `Kind`,
-and list it in `catalog.KINDS`. Its CRD and roles follow from that; `operator/crds.py` has the columns and the rules in
-CEL.
+and list it in `catalog.KINDS`. Its CRD and roles follow from what it declares.
 """
 
 import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from gangflow.kube.decision import Decision
 from gangflow.kube.objects import QUEUE_LABEL, Object, dig, is_terminating, true_condition
 from gangflow.kube.pod_groups import Support
 from gangflow.manifests import schema
+from gangflow.manifests.cel import Rule
 from gangflow.manifests.schema import Problem, Schema
 
 Path = tuple[str, ...]
@@ -38,14 +39,27 @@ class Network:
         return declared
 
 
-class Kind(ABC):
-    """A kind of job: its schema, its rules and its controller. Every method is pure."""
+class Column(NamedTuple):
+    """A column of `kubectl get`."""
+
+    name: str
+    type: str
+    path: str
+
+
+AGE = Column("Age", "date", ".metadata.creationTimestamp")
+STATE = Column("State", "string", ".status.conditions[-1:].type")
+
+
+class CustomResource:
+    """What a CRD says of a kind of object: its schema, its admission rules and its columns."""
 
     api_version: str
     name: str
     spec: Schema
-    child_kinds: tuple[str, ...]
-    success: str  # the type of the condition
+    name_schema = schema.LABEL
+    is_namespaced = True
+    columns: tuple[Column, ...] = (AGE,)
 
     @property
     def plural(self) -> str:
@@ -53,13 +67,31 @@ class Kind(ABC):
 
     @functools.cached_property
     def schema(self) -> Schema:
-        names = {"name": schema.LABEL, "namespace": schema.PART, "generateName": schema.text()}
+        names = {"name": self.name_schema, "namespace": schema.PART, "generateName": schema.text()}
         metadata = schema.partial(schema.METADATA["properties"] | names, "name", title="ObjectMeta")
         fields = {"apiVersion": schema.text(), "kind": schema.text(), "metadata": metadata, "spec": self.spec}
         return schema.record(fields | {"status": schema.partial({})}, "metadata", "spec")
 
     def defaulted(self, job: Object) -> Object:
         return dict(schema.with_defaults(self.schema, job))
+
+    def admission_rules(self) -> Iterator[Rule]:
+        """Yield what the API server checks besides the schema."""
+        return iter(())
+
+    def subresources(self) -> Object:
+        return {}
+
+
+class Kind(CustomResource, ABC):
+    """A kind of job: its schema, its rules and its controller. Every method is pure."""
+
+    child_kinds: tuple[str, ...]
+    success: str  # the type of the condition
+    columns: tuple[Column, ...] = (STATE, AGE)
+
+    def subresources(self) -> Object:
+        return {"status": {}}
 
     def faults(self, job: Object) -> list[Problem]:
         """Return what is wrong with a defaulted job. The methods below `decide` take only one with no faults."""

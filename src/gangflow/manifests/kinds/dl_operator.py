@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from gangflow.kube.objects import Object
+from gangflow.manifests.cel import NAME_LENGTH, Rule, last_index_digits, name_too_long
 from gangflow.manifests.kinds import mxnet, tensorflow
 from gangflow.manifests.kinds.training import kind
 from gangflow.manifests.kinds.training.kind import TrainingKind
@@ -74,6 +75,10 @@ class _ListedKind(TrainingKind):
     def __init__(self, declaration: Declaration) -> None:
         super().__init__(dataclasses.replace(declaration, wires_sidecars=False))
         self.spec = list_of(record(_ROLE, *_ROLE), minItems=1)
+
+    def admission_rules(self) -> Iterator[Rule]:
+        service = f"{NAME_LENGTH} + size(role.replicaType) + {last_index_digits('role.replicas')} + {len('---service')}"
+        yield Rule("", f"self.spec.all(role, {service} <= 63)", name_too_long("a Service's name", "metadata.name"))
 
 
 def _one_scheduler(job: Training) -> Iterator[Problem]:

@@ -6,7 +6,6 @@ from gangflow.kube import rbac
 from gangflow.kube.objects import Object
 from gangflow.kube.rbac import Permission
 from gangflow.manifests import catalog
-from gangflow.manifests.operator import crds
 from gangflow.manifests.operator.scope import HOME, NAME, Scope, full_name, served_as
 
 _LABELS = {"app.kubernetes.io/name": NAME}
@@ -46,7 +45,8 @@ def _users_roles(scope: Scope) -> Iterator[Object]:
     """Yield the roles for users. Kubernetes adds `view` to `edit`, and `edit` to `admin`."""
     view = [Permission(served_as(kind), _READ, part) for kind in scope.kinds for part in ("", "status")]
     edit = [Permission(served_as(kind), _WRITE) for kind in scope.kinds]
-    edit += [Permission(served_as(it), ("get", "update", "patch"), "scale") for it in scope.kinds if crds.scale(it)]
+    scalable = [kind for kind in scope.kinds if "scale" in kind.subresources()]
+    edit += [Permission(served_as(kind), ("get", "update", "patch"), "scale") for kind in scalable]
     for name, permissions in (("view", view), ("edit", edit)):
         role = rbac.role("ClusterRole", _metadata(f"{NAME}-{name}"), rbac.rules(permissions))
         role["metadata"]["labels"] = _LABELS | {f"{rbac.GROUP}/aggregate-to-{name}": "true"}

@@ -9,7 +9,7 @@ from gangflow.kube.actions import resource_of
 from gangflow.kube.api import EVENTS, JOBS, Resource
 from gangflow.kube.rbac import Permission
 from gangflow.manifests import catalog, schema
-from gangflow.manifests.kind import Kind
+from gangflow.manifests.kind import CustomResource, Kind
 from gangflow.manifests.kinds.training import pod_group
 from gangflow.manifests.kinds.training.kind import TrainingKind
 
@@ -60,11 +60,11 @@ class Scope(NamedTuple):
         return pod_groups.permissions(pod_group.VERBS) if has_groups else []
 
 
-def served_as(kind: Kind) -> Resource:
+def served_as(kind: CustomResource) -> Resource:
     return resource_of(kind.name, kind.api_version)
 
 
-def full_name(kind: Kind) -> str:
+def full_name(kind: CustomResource) -> str:
     """Return the name of the kind's CRD."""
     return f"{kind.plural}.{served_as(kind).group}"
 

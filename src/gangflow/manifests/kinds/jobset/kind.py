@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from gangflow.kube.decision import Decision
 from gangflow.kube.objects import Object, annotations_of, dig, name_of
-from gangflow.manifests.kind import QUEUE, Kind, Network, Path, in_use, too_many
-from gangflow.manifests.kinds.jobset import children, controller, fields, startup
+from gangflow.manifests.cel import Rule
+from gangflow.manifests.kind import AGE, QUEUE, Column, Kind, Network, Path, in_use, too_many
+from gangflow.manifests.kinds.jobset import admission, children, controller, fields, startup
 from gangflow.manifests.kinds.jobset.fields import rules_of
 from gangflow.manifests.kinds.jobset.policies import OF_ONE_JOB
 from gangflow.manifests.schema import INT32, Problem, join, repeated, suggest, too_long
@@ -21,6 +22,16 @@ class JobSet(Kind):
     spec = fields.SPEC
     success = "Completed"
     child_kinds = ("Service", "PersistentVolumeClaim", "Job")
+    columns = (
+        Column("TerminalState", "string", ".status.terminalState"),
+        Column("Restarts", "integer", ".status.restarts"),
+        Column("Completed", "string", '.status.conditions[?(@.type=="Completed")].status'),
+        Column("Suspended", "string", ".spec.suspend"),
+        AGE,
+    )
+
+    def admission_rules(self) -> Iterator[Rule]:
+        return admission.rules()
 
     def broken_rules(self, job: Object) -> Iterator[Problem]:
         return _broken_rules(job)

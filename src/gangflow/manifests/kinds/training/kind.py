@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from gangflow.kube import pod_groups
 from gangflow.kube.decision import Decision
 from gangflow.kube.objects import Object, dig
+from gangflow.manifests.cel import Rule
 from gangflow.manifests.kind import QUEUE, Kind, Network, Path, in_use, too_many
-from gangflow.manifests.kinds.training import children, pod_group
+from gangflow.manifests.kinds.training import admission, children, pod_group
 from gangflow.manifests.kinds.training.controller import Pass
 from gangflow.manifests.kinds.training.model import Declaration, Replica, Role, Training, as_selector
 from gangflow.manifests.kinds.training.status import Conditions
@@ -76,6 +77,19 @@ class TrainingKind(Kind):
         self.child_kinds = ("Service", "Pod")
         if "elasticPolicy" in declaration.fields:
             self.child_kinds += ("HorizontalPodAutoscaler",)
+
+    def admission_rules(self) -> Iterator[Rule]:
+        return admission.rules(self.declaration)
+
+    def subresources(self) -> Object:
+        if not self.declaration.is_scalable:
+            return super().subresources()
+        scale = {
+            "specReplicasPath": f".spec.{self.declaration.role_map}.Worker.replicas",
+            "statusReplicasPath": ".status.replicaStatuses.Worker.active",
+            "labelSelectorPath": ".status.replicaStatuses.Worker.selector",
+        }
+        return super().subresources() | {"scale": scale}
 
     def broken_rules(self, job: Object) -> Iterator[Problem]:
         training = self._view(job)
