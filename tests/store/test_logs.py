@@ -65,7 +65,7 @@ def test_objects_grow_with_the_bytes_and_a_follower_pays_for_what_is_new(capsys)
             assert store.calls == 2 + listings and store.bytes < len(news) + 2000
         store.calls = 0
         follower.catch_up()
-        assert store.calls == 1 + with_events and not capsys.readouterr().out
+        assert store.calls == 1 + listings and not capsys.readouterr().out
 
     for writer in writers:
         writer.finish(b"")
