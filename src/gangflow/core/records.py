@@ -324,6 +324,7 @@ class Combinations(TypedDict):
     """A sweep's combinations, in their order."""
 
     combinations: list[Combination]
+    digests: dict[str, str]  # of the parts of its command that decide results, salted with its id
 
 
 class CombinationResult(TypedDict):

@@ -1,5 +1,6 @@
 """A sweep's values, placeholders, folders and GPUs, with no run."""
 
+import contextlib
 import os
 
 import pytest
@@ -7,9 +8,9 @@ import pytest
 from gangflow.core.script import Script
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
-from gangflow.runner.sweep import gpus, grid
+from gangflow.runner.sweep import gpus, grid, working_copy
 from gangflow.runner.sweep.plan import SweepPlan
-from gangflow.runner.sweep.working_copy import WorkingCopy
+from gangflow.runner.sweep.working_copy import Shared, WorkingCopy
 from gangflow.store import archives
 
 TOKEN = "hf_" + "aB3" * 11
@@ -123,22 +124,53 @@ def test_gpus_are_divided_and_limit_the_workers(count, options, shares):
     assert (divided.workers, list(map("".join, divided.devices))) == shares
 
 
-def test_a_working_copy_has_the_stored_code_and_links_to_all_else(folder, tmp_path):
-    for name in ("data/big", "pkg/ignored.txt", "../beside", "train.py", "out/old"):
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text("now")
-    archive = archives.pack({"train.py": b"then", "pkg/a.py": b"then", "out/.gitkeep": b"", ".git/HEAD": b""})
-    copy = WorkingCopy(archive, str(folder), {"out": "out/a=1"})
+def write(folder, text, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def test_a_working_copy_has_the_stored_code_and_keeps_what_is_written_to_itself(folder, tmp_path):
+    write(folder, "now", "logs/a/old", "pkg/ignored.txt", "../beside", "../scratch/last", "train.py", "out/old")
+    (folder / "ckpt").symlink_to(tmp_path / "scratch")
+    (folder / "loop").symlink_to(folder)
+    files = {"train.py": b"then", "pkg/a.py": b"then", "out/.gitkeep": b"", ".git/HEAD": b""}
+    archive = archives.pack({**files, "ckpt": archives.Link(str(tmp_path / "scratch"))})
+    kept = folder / "sweep-1/a=1"
+    shared = Shared(["out/a=1"])
+    copy = WorkingCopy(archive, str(folder), {"out": "out/a=1"}, kept, shared)
     root = type(folder)(copy.root)
     assert [(root / name).read_text() for name in ("train.py", "pkg/a.py")] == ["then"] * 2
-    assert [(root / name).read_text() for name in ("data/big", "pkg/ignored.txt", "../beside")] == ["now"] * 3
+    assert [(root / name).read_text() for name in ("logs/a/old", "pkg/ignored.txt", "../beside")] == ["now"] * 3
     assert not (root / ".git").exists() and not os.listdir(root / "out")
-    (root / "new").mkdir()
-    for name in ("out/model", "new/plot", "pkg/a.py", "../up"):
-        (root / name).write_text("written")
-    os.utime(root / "data/big", (2**32, 2**32))
-    assert copy.changed_originals() == [str(folder / "data")]
-    kept = tmp_path / "kept"
-    assert sorted(copy.close(kept)) == ["new/plot", f"outside{tmp_path}/up", "pkg/a.py"]
-    assert (kept / "new/plot").read_text() == (folder / "out/a=1/model").read_text() == "written"
-    assert not root.exists() and (folder / "data/big").exists()
+    write(root, "written", "out/model", "logs/a/old", "ckpt/last", "ckpt/new", "pkg/a.py", "../up")
+    assert (kept / "ckpt/new").read_text() == "written"  # as a killed launcher leaves it
+    shared.check()
+    assert sorted(copy.close()) == ["ckpt/last", "ckpt/new", "logs/a/old", f"outside{tmp_path}/up", "pkg/a.py"]
+    assert (kept / "ckpt/last").read_text() == (folder / "out/a=1/model").read_text() == "written"
+    assert (folder / "ckpt/last").read_text() == (folder / "logs/a/old").read_text() == "now"
+    assert os.listdir(kept.parent) == ["a=1"] and not (folder / "ckpt/new").exists()
+
+
+@pytest.mark.parametrize(
+    ("written", "changed"),
+    [
+        ("ckpt/large", "ckpt/large"),
+        ("many/new", "many"),
+        ("many/deep/er", "many/deep/er"),
+        ("ckpt/new", None),
+        ("many/__pycache__/a.pyc", None),
+        ("cache/large", None),
+    ],
+)
+def test_a_write_to_what_is_too_large_to_copy_is_noticed(folder, monkeypatch, written, changed):
+    monkeypatch.setattr(working_copy, "_MAX_FILE_BYTES", 3)
+    monkeypatch.setattr(working_copy, "_MAX_ENTRIES", 2)
+    write(folder, "large", "ckpt/large", "cache/large", "many/a", "many/b", "many/deep/er")
+    os.utime(folder / "many", (0, 0))
+    shared = Shared(["cache"])
+    copy = WorkingCopy(archives.pack({}), str(folder), {}, folder / "sweep-1/a=1", shared)
+    write(type(folder)(copy.root), "written", written)
+    WorkingCopy(archives.pack({}), str(folder), {}, folder / "sweep-1/a=2", shared)  # which sees it changed already
+    with pytest.raises(GangflowError, match=f"^{changed} has changed") if changed else contextlib.nullcontext():
+        shared.check()

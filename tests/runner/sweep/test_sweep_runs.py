@@ -68,6 +68,25 @@ def test_a_sweep_outlasts_a_failure_and_an_edit_and_resumes_what_has_not_succeed
     assert (project.folder / "again/lr=4/saved").read_text() == "4" and not project.processes()
 
 
+def test_another_command_starts_afresh_and_a_write_to_a_shared_file_fails_the_sweep(project):
+    project.script("""
+        result([*sys.argv[1:], os.listdir("out")])
+        open("out/saved", "w").close()
+        open(sys.argv[2], "a").write("more")
+    """)
+    project.write("large", "x" * (9 << 20))
+    options = ["--sweep", "lr=1,2", "--output", "out"]
+    first = project.launch("--sweep", "lr=1", *options[2:], "train.py", "{lr}", "small").wait()
+    options += ["--resume", "train_sweep"]
+    assert project.launch(*options, "--retries", "1", "train.py", "{lr}", "small").wait().result == ["2", "small", []]
+    changed = project.launch(*options, "train.py", "{lr}", "large").wait(1)
+    assert changed.result == ["1", "large", []] and "in the arguments, so its runs start afresh" in changed.text
+    assert "large has changed, and all combinations share it" in changed.text and "2 of 2 comb" in changed.text
+    assert len(list(project.folder.glob("out/lr=?.*/saved"))) == 2
+    assert (project.folder / f"sweep-{first.run_id}/lr=1/small").exists()
+    assert not (project.folder / f"sweep-{changed.run_id}").exists()
+
+
 def test_workers_share_no_gpu_and_stop_as_one(project):
     project.script('result([os.environ["LR"], os.environ["CUDA_VISIBLE_DEVICES"]]); time.sleep(600)')
     options = ["--sweep", "lr=1,2,3", "--max-workers", "3", "--env", "LR={lr}"]
@@ -100,9 +119,9 @@ def test_a_sweep_in_pods_is_adopted_after_its_launcher_is_lost(project, cluster)
     eventually(lambda: not cluster.get("jobs"))
 
 
-def test_a_lost_sweep_is_stopped_whole_and_a_combination_resumed_alone_leaves_the_others_files(project, tmp_path):
+def test_a_lost_sweep_is_stopped_whole_and_a_combination_resumed_alone_leaves_the_others_files(project):
     write(project)
-    variables = {"WAIT": "3", "TMPDIR": str(tmp_path)}
+    variables = {"WAIT": "3"}
     sweep = project.launch("--sweep", "lr=1,3,4", "--output", "out", "train.py", "{lr}", env=variables)
     sweep.wait_for("RESULT", count=2)
     runs = [each["run"] for each in combinations(project)]
@@ -110,6 +129,7 @@ def test_a_lost_sweep_is_stopped_whole_and_a_combination_resumed_alone_leaves_th
     sweep.process.kill()
     sweep.wait(None)
     eventually(lambda: not project.processes())
+    assert (project.folder / f"sweep-{sweep.run_id}/lr=3/stray").read_text() == "3"
     project.tool("stop", "train_sweep")
     assert states(project) == ["succeeded", "stopped", "stopped"]
     assert project.tool("resume", runs[1]).result == ["3", "first", True, None]

@@ -7,5 +7,6 @@ its own record, logs, metrics and folders, and the sweep has the lease, the stop
 - `plan` stores the code once, and readies every combination's run before the first one starts.
 - `schedule` runs them in order, for `run` in a launcher, or for a driver.
 - `working_copy` keeps a local combination apart from the others, and from later edits.
+- `changes` tells whether a resumed sweep still runs the same command.
 - `members` reads a sweep's runs from the store.
 """

@@ -1,6 +1,6 @@
 """Reads the runs of a sweep's combinations from the store."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gangflow.core.events import Event
@@ -35,14 +35,15 @@ def of(sweep: RunRecords) -> list[Member]:
     return [Member(it["values"], RunRecords(sweep.store, *it["run"].split("/")), it["folder"]) for it in listed]
 
 
-def latest(sweep: RunRecords) -> dict[Key, RunRecords]:
-    """Return the newest run of each combination in a sweep, and in those that it has resumed."""
-    found: dict[Key, RunRecords] = {}
+def latest(sweep: RunRecords) -> Iterator[tuple[RunRecords, dict[Key, RunRecords]]]:
+    """Yield a sweep and those that it has resumed, each with the combinations whose newest run it has."""
+    known: set[Key] = set()
     for records, _ in sweep.origins():
-        unknown = [member for member in of(records) if key_of(member.values) not in found]
+        unknown = [member for member in of(records) if key_of(member.values) not in known]
         exist = fetching.each(sweep.store, lambda member: member.records.run_record.exists(), unknown)
-        found |= {key_of(it.values): it.records for it, exists in zip(unknown, exist, strict=True) if exists}
-    return found
+        found = {key_of(it.values): it.records for it, exists in zip(unknown, exist, strict=True) if exists}
+        known.update(found)
+        yield records, found
 
 
 def ended_event(label: str, records: RunRecords, end: End | None) -> Event:

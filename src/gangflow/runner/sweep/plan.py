@@ -15,11 +15,12 @@ from gangflow.runner.code.code_package import choose
 from gangflow.runner.script import resume, source
 from gangflow.runner.script.names import name_of
 from gangflow.runner.script.run import ScriptRun
-from gangflow.runner.sweep import credentials, grid, members
+from gangflow.runner.sweep import changes, credentials, grid, members
 from gangflow.runner.sweep.grid import Combination
 from gangflow.runner.sweep.schedule import Planned, Sweep
 from gangflow.store import fetching, lookup
 from gangflow.store.blobs import Blobs
+from gangflow.store.commands import on_run
 from gangflow.store.lease import Lease
 from gangflow.store.location import open_checked
 from gangflow.store.runs import RunRecords, new_run_id
@@ -93,7 +94,8 @@ class SweepPlan:
             {
                 "combinations": [
                     {"values": it.values, "run": names[it.label], "folder": it.folder} for it in self.combinations
-                ]
+                ],
+                "digests": changes.digests(self.script, self.records),
             }
         )
         if origin:
@@ -113,19 +115,48 @@ class SweepPlan:
         return origin
 
     def _take_over(self, origin: Origin, listener: Listener) -> dict[members.Key, RunRecords]:
-        """Return the earlier run of each combination. Of those that have not ended, only the ones in pods go on."""
+        """Return the earlier run of each combination. Of those that have not ended, only the ones in pods go on.
+
+        The run of another command is left out, so its combination starts afresh.
+        """
         self.run["origin"] = origin.records.id
-        earlier = members.latest(origin.records)
+        earlier: dict[members.Key, RunRecords] = {}
+        wanted = {members.key_of(each.values): each for each in self.combinations}
 
         def settle(records: RunRecords) -> None:
             if not records.end() and not records.sites.names():
                 Lease.take(records)
                 lifecycle.end_unattended(records)
 
-        fetching.each(self.records.store, settle, earlier.values())
-        if _code_of(origin.run) != _code_of(self.run):
+        for sweep, runs in members.latest(origin.records):
+            fetching.each(self.records.store, settle, runs.values())
+            again = {key: records for key, records in runs.items() if key in wanted}
+            changed = " and ".join(changes.since(sweep, self.script, self._repeated)) if again else ""
+            if not changed:
+                earlier |= again
+                continue
+            if not all(fetching.each(self.records.store, RunRecords.end, again.values())):
+                raise GangflowError(
+                    f"This command differs from that of {sweep} in {changed}, and that still has a gang in pods. "
+                    f"Adopt it with {on_run(sweep, 'resume')}, or end it first with {on_run(sweep, 'stop')}."
+                )
+            self.notices.append(f"This command differs from that of {sweep} in {changed}, so its runs start afresh.")
+            for key, records in again.items() if self.run["local"] else ():
+                self._set_aside(wanted[key], records)
+        if earlier and _code_of(origin.run) != _code_of(self.run):
             self.notices.append(f"The files have changed since run {origin.records}. What has succeeded there is kept.")
         return earlier
+
+    def _set_aside(self, combination: Combination, earlier: RunRecords) -> None:
+        """Rename a local combination's durable folders, or its script would go on from what is in them."""
+        for place in sorted(map(os.path.normpath, combination.places.values())):
+            if os.path.isdir(place) and os.listdir(place):
+                aside = f"{place}.{earlier.id}"
+                try:
+                    os.rename(place, aside)
+                except OSError as error:
+                    raise GangflowError(f"{place} has the files of run {earlier}: {error}. Move them away.") from None
+                self.notices.append(f"The files of run {earlier} are now in {aside}.")
 
     def _store_local_code(self) -> None:
         """Store the files that each combination gets a copy of."""

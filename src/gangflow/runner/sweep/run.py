@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import os
+import shutil
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from gangflow.core.debug import ignoring
 from gangflow.core.events import Event, Rank, Watch
 from gangflow.core.gang import Gang, Layout, StoreAddress
 from gangflow.core.records import End
@@ -16,7 +18,7 @@ from gangflow.gang.backends.local.gpus import visible_gpus
 from gangflow.gang.backends.local.spawner import AgentSpawner
 from gangflow.runner.api import Listener
 from gangflow.runner.code import git
-from gangflow.runner.code.listing import is_under
+from gangflow.runner.code.listing import included_paths, is_under
 from gangflow.runner.launch import RELAYED, Launch
 from gangflow.runner.lifecycle import STOPPING
 from gangflow.runner.script import resume
@@ -24,7 +26,7 @@ from gangflow.runner.sending import shown
 from gangflow.runner.sweep import gpus
 from gangflow.runner.sweep.plan import SweepPlan
 from gangflow.runner.sweep.schedule import Scheduler, Sweep, Turn, run_combination
-from gangflow.runner.sweep.working_copy import WorkingCopy
+from gangflow.runner.sweep.working_copy import Shared, WorkingCopy
 from gangflow.store.blobs import Blobs
 from gangflow.store.commands import on_run
 from gangflow.store.runs import RunRecords
@@ -51,8 +53,12 @@ class SweepRun:
 
     def prepare(self, listener: Listener, resources: contextlib.ExitStack) -> None:
         self._sweep = self.store(listener)
+        places = [place for each in self.plan.combinations for place in each.places.values()]
+        self._shared = Shared([*places, self.records.store.url, *included_paths(self.plan.whole.plan.include)])
+        self._kept = Path(f"sweep-{self.run['id']}")
         if self.run["local"]:
             self._divide_gpus()
+            resources.callback(self._remove_if_empty)
 
     async def launch(self, listener: Listener) -> End:
         records = self.plan.records
@@ -98,7 +104,7 @@ class SweepRun:
             devices = self._devices[turn.worker] if self._devices else None
             watch = self._watch_of(label)
             launch = Launch(turn.records, run, spawner, self.plan.settings, emit, turn.lease, watch, gpus=devices)
-            await run_combination(launch, gang, turn, script_run.plan.folders)
+            await run_combination(launch, gang, turn, script_run.plan.folders, check=self._shared.check)
 
     def _watch_of(self, label: str) -> Watch | None:
         watch = self._watch
@@ -115,20 +121,24 @@ class SweepRun:
         combination = next(each for each in self.plan.combinations if each.label == label)
         code = self.run["launch"]["code"]
         assert code
+        keep_in = self._kept / combination.folder
 
         def make() -> WorkingCopy:
+            self._shared.check()
             archive = b"".join(Blobs(self.plan.records.store).read(code["package"]))
-            return WorkingCopy(archive, code["root"], combination.places)
+            self._kept.mkdir(exist_ok=True)
+            if git.is_installed():  # without git, no later run could read such a file
+                (self._kept / ".gitignore").write_text("*\n")
+            return WorkingCopy(archive, code["root"], combination.places, keep_in, self._shared)
 
         try:
             copy = await asyncio.to_thread(make)
         except OSError as error:
-            raise GangflowError(f"Its working folder cannot be made: {error}. Mend that, or set TMPDIR.") from None
+            raise GangflowError(f"Its working folder cannot be made: {error}. Mend that, and resume.") from None
         try:
             yield self._placed(label, gang, copy.root, code["root"])
         finally:
-            await self._warn_of_shared(copy)
-            await self._close(copy, Path(f"sweep-{self.run['id']}", combination.folder))
+            await self._close(copy, keep_in)
 
     def _placed(self, label: str, gang: Gang, root: str, original: str) -> Gang:
         """Return the gang with its working folder, its script and its imports below the copy's `root`."""
@@ -154,23 +164,14 @@ class SweepRun:
             task["work"] = {**task["work"], "command": command}
         return gang._replace(assignment=task)
 
-    async def _warn_of_shared(self, copy: WorkingCopy) -> None:
-        """Name what the script may have written to through a link. Nothing tells that from data beforehand."""
-        places = [place for each in self.plan.combinations for place in each.places.values()]
-        ours = [os.path.abspath(path) for path in (*places, f"sweep-{self.run['id']}", self.plan.records.store.url)]
-        for path in await asyncio.to_thread(copy.changed_originals):
-            if not any(is_under(each, [path]) for each in ours):
-                text = (
-                    f"{shown(path)} has changed, and all combinations share it. If the script writes there, "
-                    "give it a folder that --output names, or they overwrite each other."
-                )
-                self._emit({"kind": "notice", "text": text})
+    def _remove_if_empty(self) -> None:
+        with ignoring(OSError):
+            if set(os.listdir(self._kept)) <= {".gitignore"}:
+                shutil.rmtree(self._kept)
 
     async def _close(self, copy: WorkingCopy, keep_in: Path) -> None:
         try:
-            names = await asyncio.to_thread(copy.close, keep_in)
-            if names and git.is_installed():  # without git, no later run could read such a file
-                (keep_in.parent / ".gitignore").write_text("*\n")
+            names = await asyncio.to_thread(copy.close)
         except OSError as error:
             self._emit({"kind": "notice", "text": f"Files stay in {copy.root}, as they cannot be moved here: {error}"})
             return

@@ -155,13 +155,20 @@ class Scheduler:
 
 
 async def run_combination(
-    launch: Launch, gang: Gang, turn: Turn, folders: ScriptFolders | None = None, afterwards: Afterwards | None = None
+    launch: Launch,
+    gang: Gang,
+    turn: Turn,
+    folders: ScriptFolders | None = None,
+    afterwards: Afterwards | None = None,
+    check: Callable[[], None] | None = None,
 ) -> None:
-    """See a combination's run to its end, with its own `launch`."""
+    """See a combination's run to its end, with its own `launch`. If `check` raises after a success, it has failed."""
 
     async def work() -> None:
         try:
             await run_script(launch, gang, folders)
+            if check:
+                await asyncio.to_thread(check)
         except GangflowError as error:
             raise Failed.outside_tasks(turn.records.flow, str(error)) from None
 
