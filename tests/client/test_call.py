@@ -12,6 +12,7 @@ from gangflow.client import call_pickles
 from gangflow.client.call_pickles import Payload
 from gangflow.core.script import Script
 from gangflow.core.settings import Settings
+from gangflow.runner.code.code_package import choose
 from gangflow.runner.script.call import CallPlan
 from support.stored import stored_with
 
@@ -125,6 +126,20 @@ def test_an_image_that_names_another_python_is_refused_only_for_bytecode(here):
         plan("python:3.12-slim", "3.11")
     for image, python in [("python:3.11.4", "3.11"), ("python:3.12", None), ("acme/python:1.2", "3.11")]:
         assert plan(image, python).roles[0].pod.image == image
+
+
+def test_from_a_home_folder_pods_get_only_what_the_function_may_import(here, monkeypatch):
+    monkeypatch.setenv("HOME", os.getcwd())
+    sent = ["code/lib/a.py", "helper.py", "imported/a.py", "package/__init__.py", "package/sub/a.py"]
+    for name in [*sent, "code/other/keys.py", "Documents/keys.py", "data/set.csv", "notes.txt", "patients.RDS"]:
+        os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+        open(name, "w").close()
+    call = {"function": "f", "file": None, "python": None, "modules": ["imported"]}
+    call |= {"first_paths": ["."], "last_paths": ["code/lib"]}
+    package = choose(CallPlan(Script(["f"], kubernetes={}, include="data/set.csv"), Settings.load(), call).request())
+    assert sorted(map(package.name, package.code)) == sent and list(package.included) == [
+        os.path.abspath("data/set.csv")
+    ]
 
 
 def test_no_variable_is_pickled_and_a_secret_comes_from_the_other_side(monkeypatch):

@@ -167,6 +167,7 @@ def _request(payload: Payload, pickle: Path, has_code: bool) -> CallRequest:
         "first_paths": own(paths[:border]),
         "last_paths": own(paths[border:]),
         "file": _main_file(),
+        "modules": sorted({name.partition(".")[0] for name in list(sys.modules)}),
     }
 
 

@@ -11,6 +11,7 @@ class CallRequest(TypedDict):
     arguments: dict[str, str]  # a short text of each, by name
     pickle: str  # the path of a file
     file: str | None  # the one that the user has run
+    modules: list[str]  # the top-level names that the caller has imported
     # As in `records.CallSpec`:
     python: str | None
     first_paths: list[str]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import cloudpickle
 
 from gangflow.core import redaction
+from gangflow.core.debug import ignoring
 from gangflow.core.gang import Layout, StoreAddress
 from gangflow.core.records import CallSpec, Ref
 from gangflow.core.script import CallRequest, Script
@@ -16,7 +17,8 @@ from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
 from gangflow.runner.api import Listener
 from gangflow.runner.code import editables
-from gangflow.runner.code.code_package import Request, is_shared
+from gangflow.runner.code.code_package import SUFFIXES, Request, is_shared
+from gangflow.runner.code.listing import included_paths, with_parents
 from gangflow.runner.script.plan import ScriptPlan
 from gangflow.runner.script.run import ScriptRun
 from gangflow.store import archives, included
@@ -39,6 +41,12 @@ class CallPlan(ScriptPlan):
         if self.file and _holds_secret(self.file, script):
             self.own_exclusions.append(str(self.file))
             self.file = None
+        if (
+            script.kubernetes is not None
+            and is_shared(Path.cwd())
+            and (not self.file or self.file.parent == Path.cwd())
+        ):
+            self.own_exclusions += self._unrelated()
         self.exclude += self.own_exclusions
         self._check_images()
 
@@ -52,6 +60,21 @@ class CallPlan(ScriptPlan):
         paths = map(os.path.abspath, self._call["first_paths"] + self._call["last_paths"])
         added = [path for path in paths if path not in sent_anyway]
         return super().editables().over(editables.NONE._replace(folders=added))
+
+    def _unrelated(self) -> list[str]:
+        """Return what a home folder holds beside the code that the function may import, such as other projects."""
+        here = os.getcwd()
+        wanted = {*self.editables().paths(), *self.project_folders, *included_paths(self.include)} - {here}
+        for name in os.listdir(here):
+            if name in self._call["modules"] or os.path.exists(os.path.join(name, "__init__.py")):
+                wanted.add(os.path.join(here, name))
+        on_the_way = {here} | {folder for path in wanted for folder in with_parents(path)}
+        data = tuple(suffix.lower() for suffix in SUFFIXES if suffix != ".py")
+        found = []
+        for folder in (it for it in on_the_way if here in with_parents(it) and wanted.isdisjoint(with_parents(it))):
+            with ignoring(OSError), os.scandir(folder) as entries:
+                found += [it.path for it in entries if it.is_dir() or it.name.lower().endswith(data)]
+        return sorted(set(found) - on_the_way)
 
     def _program(self) -> tuple[list[str], bool, Path | None]:
         file = self._call["file"]
