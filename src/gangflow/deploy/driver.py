@@ -18,7 +18,7 @@ from gangflow.deploy import start_deadline
 from gangflow.deploy.boot import FAILED, REPLACE_ME, PodStart
 from gangflow.deploy.bundle import Bundle
 from gangflow.deploy.render import JOB_VARIABLE
-from gangflow.exception import GangflowError
+from gangflow.exception import GangflowError, StoreError
 from gangflow.gang.backends.local.spawner import AgentSpawner
 from gangflow.kube.api import ApiError
 from gangflow.kube.objects import Object, moment_of
@@ -87,6 +87,7 @@ class Driver:
         self._records = records
         self._bundle = bundle
         self._lease = lease
+        self._held: set[Lease] = set()  # those of a sweep's running combinations
         self._events = EventLog(records)
         self._launch = Launch(records, run, spawner, bundle.settings, self._events.emit, lease, owner=job)
         self._job = job
@@ -126,7 +127,9 @@ class Driver:
         events = EventLog(records, turn.planned.label)
         settings = self._bundle.settings
         launch = Launch(records, turn.planned.run, None, settings, events.emit, turn.lease, owner=self._job)
+        self._held.add(turn.lease)
         await run_combination(launch, turn.planned.gang, turn, afterwards=lambda end: asyncio.to_thread(events.flush))
+        self._held.remove(turn.lease)
 
     async def _afterwards(self, end: End) -> None:
         if self._bundle.hooks and isinstance(self._work, Gangs):
@@ -146,4 +149,7 @@ class Driver:
             stop()
         else:
             debug.log("SIGTERM: the Job goes on, so the run is left to its next pod")
+            with debug.ignoring(StoreError):
+                for lease in self._held:  # or the next pod would wait for each to expire
+                    lease.release()
             abandon(self._lease, REPLACE_ME)
