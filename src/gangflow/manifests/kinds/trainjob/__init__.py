@@ -1,0 +1,1 @@
+"""Kubeflow Trainer's TrainJob: its fields, its runtimes, its JobSet and its controller."""
