@@ -55,9 +55,9 @@ $(VENV)/python%/installed: | $(VENV)/pyvenv.cfg
 	@touch $@
 
 # Other projects' clients, which the operator's tests run. gangflow is not beside them.
-$(VENV)/clients/installed: | $(VENV)/pyvenv.cfg
+$(VENV)/clients/installed: Makefile | $(VENV)/pyvenv.cfg
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet metaflow==2.19.41 kubeflow-training==1.9.4
+	$(@D)/bin/python -m pip install --quiet metaflow==2.19.41 kubeflow-training==1.9.4 kubeflow==0.5.0
 	@touch $@
 
 # It needs an older NumPy than the others can have.

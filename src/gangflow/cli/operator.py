@@ -27,7 +27,7 @@ def _address(ctx: click.Context, param: click.Parameter, value: str | None) -> t
 
 @click.group(cls=ExplainingGroup, epilog=examples("gangflow operator manifests --image IMAGE | kubectl apply -f -"))
 def operator() -> None:
-    """Serve JobSets and training jobs that kubectl applies."""
+    """Serve JobSets, TrainJobs and training jobs that kubectl applies."""
 
 
 @operator.command(epilog=examples("gangflow operator run", "gangflow operator run -n research --kinds JobSet"))
@@ -61,31 +61,45 @@ def run(
 
 @operator.command(
     epilog=examples(
-        "gangflow operator manifests --image IMAGE | kubectl apply -f -",
         "gangflow operator manifests --crds-only | kubectl apply -f -",
+        "gangflow operator manifests --image IMAGE | kubectl apply -f -",
     )
 )
 @click.option("--image", help="The operator's image, built from gangflow's Dockerfile.")
 @click.option("--run-as-user", metavar="UID", type=click.IntRange(1, 2**31 - 1), help="For an image that runs as root.")
-@click.option("--crds-only", is_flag=True, help="For an operator that runs outside the cluster.")
+@click.option("--crds-only", is_flag=True, help="To apply first, or for an operator outside the cluster.")
+@click.option("--runtimes-only", is_flag=True, help="The built-in runtimes of TrainJobs, for such an operator.")
 @_namespace
 @_kinds
 def manifests(
-    image: str | None, run_as_user: int | None, crds_only: bool, namespace: str | None, kinds: str | None
+    image: str | None,
+    run_as_user: int | None,
+    crds_only: bool,
+    runtimes_only: bool,
+    namespace: str | None,
+    kinds: str | None,
 ) -> None:
-    """Print the CRDs, the roles and the Deployment, for `kubectl apply -f -`."""
+    """Print the CRDs, the roles, the Deployment and the built-in runtimes, for `kubectl apply -f -`.
+
+    On a new cluster apply --crds-only first, since kubectl takes a runtime only once its CRD is there.
+    """
     import importlib.metadata
 
     import yaml
 
+    from gangflow.manifests.kinds.trainjob import runtimes
     from gangflow.manifests.operator import crds, install
     from gangflow.manifests.operator.scope import Scope
 
     if image is not None and not re.fullmatch(r"\S+", image):
         raise click.BadParameter("it must be an image's name, as in example.com/gangflow:1.", param_hint="--image")
+    if crds_only and runtimes_only:
+        raise click.UsageError("Give --crds-only or --runtimes-only, not both: the CRDs must be applied first.")
     scope = Scope.of(kinds, namespace)
-    objects = [crds.definition(kind) for kind in scope.kinds]
-    if not crds_only:
+    objects = [crds.definition(kind) for kind in scope.resources]
+    if runtimes_only:
+        objects = list(runtimes.built_in().values())
+    elif not crds_only:
         if not image:
             image = f"gangflow:{importlib.metadata.version('gangflow')}"
             click.echo(f"The image is {image}, which the nodes must have. Name another with --image.", err=True)

@@ -40,8 +40,8 @@ async def carry_out(api: Api, decision: Decision, shared: Collection[tuple[str, 
     refusals = await for_each(decision.delete, lambda item: delete(api, item))
     refusals += await for_each(decision.update_status, lambda item: replace(api, item, "/status"))
     refusals += await for_each(decision.update, lambda item: replace(api, item))
-    for runs_pods in (False, True):  # a pod must find its Service and its claims there
-        batch = [item for item in decision.create if (item["kind"] in ("Pod", "Job")) == runs_pods]
+    for runs_pods in (False, True):  # a pod must find its Service, its claims and its group there
+        batch = [item for item in decision.create if (item["kind"] in ("Pod", "Job", "JobSet")) == runs_pods]
         refusals = refusals or await for_each(batch, make)
     return refusals
 
@@ -96,4 +96,4 @@ async def _unless_stale(api: Api, method: str, path: str, body: Object) -> Objec
 
 
 def _path(item: Object) -> str:
-    return resource_of(item["kind"], item["apiVersion"]).path(item["metadata"]["namespace"], name_of(item))
+    return resource_of(item["kind"], item["apiVersion"]).path(item["metadata"].get("namespace"), name_of(item))

@@ -34,6 +34,7 @@ class Decision:
     update: list[Object] = field(default_factory=list)  # whole objects, guarded by their `resourceVersion`
     update_status: list[Object] = field(default_factory=list)  # the same, through their status subresource
     delete: list[Object] = field(default_factory=list)  # in the foreground, guarded by their uid; may be the job itself
+    obstacle: str = ""  # why a child cannot be written yet; it is reported, and the pass is tried again
     recheck_at: float | None = None  # when to decide again though nothing has changed
 
     def make(self, items: Iterable[Object]) -> None:

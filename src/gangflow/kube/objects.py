@@ -18,7 +18,8 @@ PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
 
 Object = dict[str, Any]
 INDEX = "batch.kubernetes.io/job-completion-index"
-API_VERSIONS = {"Job": "batch/v1", "HorizontalPodAutoscaler": "autoscaling/v2"}  # of children; the others are v1
+# of children; the others are v1
+API_VERSIONS = {"Job": "batch/v1", "JobSet": "jobset.x-k8s.io/v1alpha2", "HorizontalPodAutoscaler": "autoscaling/v2"}
 
 
 def name_of(item: Object) -> str:

@@ -89,6 +89,8 @@ class Kind(CustomResource, ABC):
     child_kinds: tuple[str, ...]
     success: str  # the type of the condition
     columns: tuple[Column, ...] = (STATE, AGE)
+    templates: tuple[CustomResource, ...] = ()  # the kinds that its jobs are made from, which are served with it
+    refusal_reason = ""  # of the Event for any child that cannot be written, if the kind has just one
 
     def subresources(self) -> Object:
         return {"status": {}}
@@ -100,7 +102,7 @@ class Kind(CustomResource, ABC):
     def decide(self, job: Object, observed: Iterable[Object], now: float, network: Network | None = None) -> Decision:
         """Make one pass over a job as it is stored, valid or not.
 
-        `observed` holds its children and what `shared` names, each with its `kind`. Other objects there do no harm.
+        `observed` holds its children, and what `shared` and `references` name. Other objects there do no harm.
         """
         decision = Decision(now, copy.deepcopy(job.get("status") or {}))
         if is_terminating(job) or self.manager_path(job):
@@ -125,6 +127,13 @@ class Kind(CustomResource, ABC):
     def shared(self, job: Object) -> list[tuple[str, str]]:
         """Return the kinds and names of the children that are used as they are if they exist, whoever owns them."""
         return []
+
+    def references(self, job: Object, observed: Sequence[Object]) -> Iterator[Object]:
+        """Yield the kind, name and namespace of each object that this pass needs besides those that are watched.
+
+        The caller adds each that exists to `observed` before it takes the next, which may thus depend on it.
+        """
+        return iter(())
 
     def scheduler_name(self, job: Object) -> str | None:
         """Return the scheduler that gets a PodGroup for the job, if the cluster knows it as a gang scheduler."""

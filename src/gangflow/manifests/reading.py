@@ -59,6 +59,14 @@ def documents(path: str) -> list[Any]:
     raise GangflowError(f"{path}: {reason}")
 
 
+def yaml_objects(text: str) -> list[dict[str, Any]]:
+    """Return the mappings in a YAML text, under the same limits as a file's. A text that cannot be read has none."""
+    try:
+        return [_plain(each) for each in _yaml(text) if isinstance(each, dict)]
+    except (yaml.YAMLError, RecursionError, ValueError):
+        return []
+
+
 def _items(document: Any) -> list[Any]:
     match document:
         case {"kind": "List", "items": list(items)} | list(items):

@@ -81,7 +81,7 @@ class Cache:
         self._adding = asyncio.Lock()
         self._jobs = {kind: _PackingReflector(api, served_as(kind), self._on_job, scope) for kind in scope.kinds}
         children = [_PackingReflector(api, resource_of(kind), self._on_child, scope) for kind in scope.child_kinds]
-        self.watches = {watch.resource: watch for watch in (*self._jobs.values(), *children)}
+        self.watches = {watch.resource: watch for watch in (*children, *self._jobs.values())}  # a JobSet can be both
         self._children: dict[str, dict[str, Entry]] = {}  # by their owner's uid, then their own
         self._owners: dict[str, str] = {}  # by the child's uid
         self._named: dict[Place, Entry] = {}  # of the kinds that can be shared
@@ -139,6 +139,7 @@ class Cache:
 
     def _on_job(self, job: Entry, deleted: bool) -> None:
         self._wake(job.uid, not job.has_status)
+        self._on_child(job, deleted)  # as a TrainJob's JobSet is
 
     def _on_child(self, child: Entry, deleted: bool) -> None:
         if child.place[1] in SHARED:

@@ -1,17 +1,21 @@
-"""What `gangflow operator manifests` prints besides the CRDs: the roles and the Deployment."""
+"""What `gangflow operator manifests` prints besides the CRDs: the roles, the Deployment and the built-in runtimes."""
 
+import importlib.metadata
 from collections.abc import Iterator
 
 from gangflow.kube import rbac
 from gangflow.kube.objects import Object
 from gangflow.kube.rbac import Permission
 from gangflow.manifests import catalog
+from gangflow.manifests.kinds.trainjob import runtimes
 from gangflow.manifests.operator.scope import HOME, NAME, Scope, full_name, served_as
 
 _LABELS = {"app.kubernetes.io/name": NAME}
 _PORT = 8080
 _READ = ("get", "list", "watch")
 _WRITE = ("create", "update", "patch", "delete", "deletecollection")
+_VERSION_MAP = "kubeflow-trainer-public"
+_EVERYONE = {"apiGroup": rbac.GROUP, "kind": "Group", "name": "system:authenticated"}
 _LEASE = {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"]}
 _LEASE_RULES = [_LEASE | {"verbs": ["create"]}, _LEASE | {"verbs": ["get", "update"], "resourceNames": [NAME]}]
 
@@ -19,8 +23,8 @@ _LEASE_RULES = [_LEASE | {"verbs": ["create"]}, _LEASE | {"verbs": ["get", "upda
 def objects(scope: Scope, image: str, user: int | None) -> Iterator[Object]:
     """Yield the objects that install the operator.
 
-    An operator for one namespace lives there, and has no rights elsewhere. With no `user`, the image or the cluster
-    chooses the uid: OpenShift refuses one that is not of the namespace's own range.
+    An operator for one namespace lives there, and beyond it may only read cluster runtimes. With no `user`, the image
+    or the cluster chooses the uid: OpenShift refuses one that is not of the namespace's own range.
     """
     home = scope.namespace or HOME
     if not scope.namespace:
@@ -31,8 +35,31 @@ def objects(scope: Scope, image: str, user: int | None) -> Iterator[Object]:
     granted = [*scope.permissions(), *scope.optional_permissions(), *as_owner]
     yield from _grant(NAME, scope.namespace, home, rbac.rules(granted))
     yield from _grant(f"{NAME}-lease", home, home, _LEASE_RULES)
+    if scope.cluster_permissions():
+        yield from _grant(f"{NAME}-runtimes-{home}", "", home, rbac.rules(scope.cluster_permissions()))
     yield from _users_roles(scope)
     yield _deployment(scope, home, image, user)
+    if scope.templates:
+        yield from _for_the_sdk(home)
+        yield from runtimes.built_in().values()
+
+
+def _for_the_sdk(home: str) -> Iterator[Object]:
+    """Yield what Kubeflow's SDK reads outside its user's namespace, which everyone may read, as in Kubeflow.
+
+    The SDK looks for the version in `kubeflow-system`, and only warns without it. That namespace is not among these
+    objects, since uninstalling would delete it with all else in it.
+    """
+    version = f"gangflow-{importlib.metadata.version('gangflow')}"
+    yield _new("v1", "ConfigMap", _VERSION_MAP, home, data={"kubeflow_trainer_version": version})
+    of_version = {"apiGroups": [""], "resources": ["configmaps"], "resourceNames": [_VERSION_MAP], "verbs": ["get"]}
+    of_runtimes = rbac.rules([Permission(runtimes.CLUSTER.resource, _READ)])
+    for role in (
+        rbac.role("Role", _metadata(f"{NAME}-view-version", home), [of_version]),
+        rbac.role("ClusterRole", _metadata(f"{NAME}-view-runtimes"), of_runtimes),
+    ):
+        yield role
+        yield rbac.binding(role, [], None) | {"subjects": [_EVERYONE]}
 
 
 def _grant(name: str, namespace: str, home: str, rules: list[Object]) -> Iterator[Object]:
@@ -45,6 +72,8 @@ def _users_roles(scope: Scope) -> Iterator[Object]:
     """Yield the roles for users. Kubernetes adds `view` to `edit`, and `edit` to `admin`."""
     view = [Permission(served_as(kind), _READ, part) for kind in scope.kinds for part in ("", "status")]
     edit = [Permission(served_as(kind), _WRITE) for kind in scope.kinds]
+    view += [Permission(served_as(it), _READ) for it in scope.templates if it.is_namespaced]
+    edit += [Permission(served_as(it), _WRITE) for it in scope.templates if it.is_namespaced]
     scalable = [kind for kind in scope.kinds if "scale" in kind.subresources()]
     edit += [Permission(served_as(kind), ("get", "update", "patch"), "scale") for kind in scalable]
     for name, permissions in (("view", view), ("edit", edit)):

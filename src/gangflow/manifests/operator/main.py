@@ -11,7 +11,8 @@ from typing import NamedTuple
 from gangflow.core.aio import Background, all_of, first_of
 from gangflow.core.debug import ignoring
 from gangflow.exception import GangflowError
-from gangflow.kube.api import Api, kubectl
+from gangflow.kube import rbac
+from gangflow.kube.api import JOBSETS, Api, kubectl
 from gangflow.kube.config import connect
 from gangflow.manifests.kind import Network
 from gangflow.manifests.operator import endpoints
@@ -73,16 +74,24 @@ class Operator:
     async def _check(self) -> None:
         """Raise, with the fix, if a CRD or a permission is missing."""
         api = self._api
-        kinds = self._scope.kinds
+        kinds = self._scope.resources
         absent = [full_name(kind) for kind in kinds if not await api.serves(served_as(kind))]
         if absent:
             install = f"gangflow operator manifests --crds-only | {kubectl(api.context, None, 'apply', '-f', '-')}"
             raise GangflowError(
                 f"The cluster has no CRD for {', '.join(absent)}. Install with `{install}`, or choose with --kinds."
             )
+        if "JobSet" in self._scope.child_kinds and not await api.serves(JOBSETS):
+            raise GangflowError(
+                "A TrainJob runs as a JobSet, and the cluster has no CRD for that. Add JobSet to --kinds, for both "
+                "`gangflow operator manifests` and this command, or install upstream's JobSet controller."
+            )
         where = f"the namespace '{api.namespace}'" if api.namespace else "all namespaces"
         needed = [(verb, permission) for permission in self._scope.permissions() for verb in permission.verbs]
         denied = [f"{verb} {it.target}" for verb, it in needed if not await api.may(verb, it.resource, it.subresource)]
+        everywhere = self._new_api()
+        everywhere.namespace = ""
+        denied += await rbac.missing(everywhere, self._scope.cluster_permissions())
         if denied:
             raise GangflowError(
                 f"In {where} the operator may not: {', '.join(dict.fromkeys(denied))}. `gangflow operator manifests` "

@@ -15,7 +15,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from gangflow.core import debug
@@ -26,7 +26,7 @@ from gangflow.kube import actions, pod_groups
 from gangflow.kube.api import Api, ApiError, Resource
 from gangflow.kube.config import ClusterAccess
 from gangflow.kube.decision import Decision, Event
-from gangflow.kube.objects import Object, dig, moment_of, name_of, timestamp, uid_of
+from gangflow.kube.objects import Object, dig, is_terminating, moment_of, name_of, timestamp, uid_of
 from gangflow.manifests.kind import Kind, Network
 from gangflow.manifests.kinds.training import pod_group
 from gangflow.manifests.operator import endpoints
@@ -120,6 +120,7 @@ class _Memory:
     """What is known of a job between passes. It only saves work, and a new leader does without."""
 
     generation: int | None = None
+    looks_up: bool = False  # whether a pass asks for its `references`
     shared: list[tuple[str, str]] = field(default_factory=list)
     support: pod_groups.Support = field(default_factory=pod_groups.Support)
     written: dict[Resource, int] = field(default_factory=dict)
@@ -177,6 +178,7 @@ class Reconciler:
         if memory.generation != job["metadata"]["generation"]:
             defaulted = kind.defaulted(job)
             is_valid = not kind.faults(defaulted)
+            memory.looks_up = bool(kind.templates) and is_valid and not kind.manager_path(job)
             memory.shared = kind.shared(defaulted) if is_valid else []
             memory.support = await self._support(kind.scheduler_name(defaulted) if is_valid else None)
             memory.generation = job["metadata"]["generation"]
@@ -185,7 +187,7 @@ class Reconciler:
         if scheduler and not await self._cache.watch_also(scheduler.resource, self._background):
             memory.support = pod_groups.Support(scheduler, is_served=False)
         network = Network(self._network.domain, memory.support)
-        decision = kind.decide(job, self._cache.observed(uid_of(job)), time.time(), network)
+        decision = await self._decide(api, kind, job, network, memory.looks_up and not is_terminating(job))
         # A new job has no past to be wrong about, so one status after its children are made does for two.
         current = job if is_new and decision.create else await self._confirm(api, kind, job, decision)
         if not current:
@@ -195,9 +197,37 @@ class Reconciler:
         if refusals:
             item, error = refusals[0]
             verb = "Update" if "uid" in item["metadata"] else "Creation"
-            self._report_failure(current, f"{_IN_REASONS.get(item['kind'], item['kind'])}{verb}Failed", error)
+            reason = f"{_IN_REASONS.get(item['kind'], item['kind'])}{verb}Failed"
+            self._report_failure(current, kind.refusal_reason or reason, error)
+        if decision.obstacle:
+            self._report_failure(current, kind.refusal_reason, GangflowError(decision.obstacle))
         again_in = decision.recheck_at - time.time() if decision.recheck_at else None
-        return Result(again_in, has_failed=bool(refusals))
+        return Result(again_in, has_failed=bool(refusals or decision.obstacle))
+
+    async def _decide(self, api: Api, kind: Kind, job: Object, network: Network, looks_up: bool) -> Decision:
+        """Read what the job refers to, and decide. If that cannot be read, the job can still be suspended or ended."""
+        observed = self._cache.observed(uid_of(job))
+        try:
+            for reference in kind.references(kind.defaulted(job), observed) if looks_up else ():
+                observed += await self._look_up(api, job, reference)
+        except GangflowError as error:
+            decision = kind.decide(job, observed, time.time(), network)
+            return replace(decision, create=[], obstacle=str(error))
+        return kind.decide(job, observed, time.time(), network)
+
+    async def _look_up(self, api: Api, job: Object, reference: Object) -> list[Object]:
+        """Return the object if it exists. Only PodGroups are watched for this; anything else is read, and not held."""
+        if reference["kind"] != pod_groups.KIND:
+            found = await actions.read(api, reference)
+            return [found] if found else []
+        known = {f"{it.resource.group}/{it.resource.version}": it for it in pod_groups.SCHEDULERS}
+        scheduler = known.get(reference["apiVersion"])
+        if not scheduler or not await self._cache.watch_also(scheduler.resource, self._background):
+            lack = pod_groups.Support(scheduler, is_served=False).lack
+            raise GangflowError(
+                f"The job needs a PodGroup, but {lack}. Install that scheduler, or use another runtime."
+            )
+        return [item for item in self._cache.observed(uid_of(job)) if item["kind"] == pod_groups.KIND]
 
     async def _support(self, scheduler_name: str | None) -> pod_groups.Support:
         """Ask what the cluster offers to the job's scheduler. PodGroups that are watched are known to be usable."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gangflow.exception import GangflowError
 from gangflow.kube import pod_groups
 from gangflow.kube.actions import resource_of
-from gangflow.kube.api import EVENTS, JOBS, Resource
+from gangflow.kube.api import CONFIGMAPS, EVENTS, JOBS, Resource
 from gangflow.kube.rbac import Permission
 from gangflow.manifests import catalog, schema
 from gangflow.manifests.kind import CustomResource, Kind
@@ -15,7 +15,7 @@ from gangflow.manifests.kinds.training.kind import TrainingKind
 
 NAME = "gangflow-operator"
 HOME = "gangflow-system"
-_UPDATED = ("Job", "HorizontalPodAutoscaler")
+_UPDATED = ("Job", "JobSet", "HorizontalPodAutoscaler")
 SHARED = ("Service", "PersistentVolumeClaim")  # a job uses these as they are, whoever owns them
 
 
@@ -35,6 +35,16 @@ class Scope(NamedTuple):
         return cls(tuple(chosen), namespace or "")
 
     @property
+    def templates(self) -> list[CustomResource]:
+        """The kinds of runtime, which come with TrainJob."""
+        return [template for kind in self.kinds for template in kind.templates]
+
+    @property
+    def resources(self) -> list[CustomResource]:
+        """All that needs a CRD of ours."""
+        return [*self.kinds, *self.templates]
+
+    @property
     def child_kinds(self) -> list[str]:
         return sorted({child for kind in self.kinds for child in kind.child_kinds})
 
@@ -52,11 +62,19 @@ class Scope(NamedTuple):
             yield Permission(resource_of(child), tuple(verbs))
         if "Job" in self.child_kinds:
             yield Permission(JOBS, ("update",), "status")  # to clear the start time of one that is resumed
+        if self.templates:
+            # A snapshot is read by its name. With no `list` or `watch`, others' ConfigMaps never reach the operator.
+            yield Permission(CONFIGMAPS, ("get", "create"))
+        yield from (Permission(served_as(it), ("get",)) for it in self.templates if it.is_namespaced)
         yield Permission(EVENTS, ("create",))
+
+    def cluster_permissions(self) -> list[Permission]:
+        """Return the permissions on what is in no namespace, which an operator for one namespace needs too."""
+        return [Permission(served_as(it), ("get",)) for it in self.templates if not it.is_namespaced]
 
     def optional_permissions(self) -> list[Permission]:
         """Return the permissions that only jobs with a gang scheduler need."""
-        has_groups = any(isinstance(kind, TrainingKind) for kind in self.kinds)
+        has_groups = self.templates or any(isinstance(kind, TrainingKind) for kind in self.kinds)
         return pod_groups.permissions(pod_group.VERBS) if has_groups else []
 
 
@@ -72,7 +90,7 @@ def full_name(kind: CustomResource) -> str:
 def _kind(name: str) -> Kind:
     """Return the kind of that name. A short name means Kubeflow's kind, where dl-operator has one of that name too."""
     for kind in catalog.KINDS:
-        if name.lower() in (kind.name.lower(), kind.plural, full_name(kind)):
+        if any(name.lower() in (it.name.lower(), it.plural, full_name(it)) for it in (kind, *kind.templates)):
             return kind
     known = {spelling for kind in catalog.KINDS for spelling in (kind.name, full_name(kind))}
     raise GangflowError(f"--kinds: there is no kind '{name}'. {schema.suggest(name, known)}")
