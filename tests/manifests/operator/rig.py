@@ -83,7 +83,7 @@ class Space(clusters.Namespace):
 
     def reaches(self, job, state):
         """The job, once that condition is true. Another end is a failure at once."""
-        ending = self.until(lambda: true_condition(self.read(job), state, "Completed", "Succeeded", "Failed"))
+        ending = self.until(lambda: true_condition(self.read(job), state, "Complete", "Completed", "Succeeded", "Failed"))
         assert ending["type"] == state, ending
         return self.read(job)
 
@@ -163,7 +163,7 @@ def installed(cluster):
     """As a pod under its own service account, which must never be refused, and never crash."""
     cluster.kubectl("delete", "--ignore-not-found", "namespace", HOME)
     options = "--image", IMAGE, f"--run-as-user={ARBITRARY_UID}"
-    with applied(cluster, cluster.project.tool("operator", "manifests", *options).stdout):
+    with crds(cluster), applied(cluster, cluster.project.tool("operator", "manifests", *options).stdout):
         cluster.kubectl("-n", HOME, "label", "namespace", HOME, "pod-security.kubernetes.io/enforce=restricted")
         waited = cluster.kubectl("-n", HOME, "rollout", "status", "--timeout=90s", "deployment", NAME, check=False)
         assert "successfully" in waited, (
