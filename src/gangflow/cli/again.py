@@ -236,7 +236,8 @@ class Again:
             json.dump(launch.get("manifest"), file)
             file.flush()
             source = path if self._given["is_here"] else file.name
-            return manifest.run(path, specs, all_tags, replace, False, self._address, source)
+            runtime = launch["options"].get("runtime") if self._given["is_here"] else None  # else it is in the record
+            return manifest.run(path, specs, all_tags, replace, False, self._address, source, runtime_path=runtime)
 
     def _ask(self, questions: Sequence[Question]) -> list[str]:
         records = self._records

@@ -46,7 +46,9 @@ _EXAMPLES = examples(
     "gangflow run flow.py --alpha 0.1",
 )
 _FRAMEWORK = f"One of {', '.join(frameworks.built_in())}; torch by default."
-_FOR_MANIFESTS = {"command", "specs", "tags", "replace", "dry_run", "debug", "datastore", "datastore_root"}
+_FOR_MANIFESTS = {"command", "specs", "tags", "replace", "runtime", "dry_run", "debug", "datastore", "datastore_root"}
+
+_runtime_option = click.option("--runtime", metavar="FILE", help="A file with a TrainJob's runtime.")
 
 
 def _is_manifest(word: str) -> bool:
@@ -101,6 +103,7 @@ class _RunCommand(click.Command):
 @click.option("--detach", is_flag=True, help="Run on Kubernetes with no launcher here, and return at once.")
 @click.option("--keep-warm", metavar="DURATION", expose_value=False, callback=keep_warm, help=_KEEP_WARM)
 @click.option("--replace", is_flag=True, help="Replace a manifest's job that is still running.")
+@_runtime_option
 @click.option("--dry-run", is_flag=True, help="Print what would run and be sent, and run nothing.")
 @click.option("--quiet", is_flag=True, help="Show only the script's output, and failures.")
 @click.option("--standalone", is_flag=True, expose_value=False, help="torchrun's; it changes nothing here.")
@@ -121,7 +124,7 @@ def run_command(context: click.Context, /, **given: Any) -> None:
     store = locate(settings, given["datastore"], given["datastore_root"])
     is_manifest = _is_manifest(path) and not given["is_module"]
     for option in context.command.params:
-        fits = option.name in _FOR_MANIFESTS if is_manifest else option.name != "replace"
+        fits = option.name in _FOR_MANIFESTS if is_manifest else option.name not in ("replace", "runtime")
         if not fits and context.get_parameter_source(str(option.name)) is ParameterSource.COMMANDLINE:
             raise GangflowError(f"{option.opts[0]} is for a {'script' if is_manifest else 'manifest'}. Leave it out.")
     # A manifest and a script each load only their own code.
@@ -130,7 +133,17 @@ def run_command(context: click.Context, /, **given: Any) -> None:
 
         if more:
             raise GangflowError(f"A manifest takes no arguments, and {path} is followed by {more[0]}.")
-        context.exit(manifest.run(path, given["specs"], given["tags"], given["replace"], given["dry_run"], store))
+        context.exit(
+            manifest.run(
+                path,
+                given["specs"],
+                given["tags"],
+                given["replace"],
+                given["dry_run"],
+                store,
+                runtime_path=given["runtime"],
+            )
+        )
     from gangflow.cli import script
     from gangflow.cli.running import run_in_terminal
     from gangflow.cli.terminal.display import Terminal
@@ -191,8 +204,9 @@ def _variable(text: str) -> tuple[str, str]:
 
 @click.command(epilog=examples("gangflow check job.yaml"))
 @click.argument("files", nargs=-1, required=True)
-def check(files: tuple[str, ...]) -> None:
-    """Validate manifests. Each is a JobSet, TFJob, PyTorchJob, MXJob, XGBoostJob or JAXJob."""
+@_runtime_option
+def check(files: tuple[str, ...], runtime: str | None) -> None:
+    """Validate manifests. Each is a JobSet, TrainJob, runtime, TFJob, PyTorchJob, MXJob, XGBoostJob or JAXJob."""
     from gangflow.cli import manifest
 
-    raise SystemExit(manifest.check(files))
+    raise SystemExit(manifest.check(files, runtime))

@@ -244,7 +244,7 @@ class _LaunchRecord(TypedDict):
     #   `package_suffixes`, `include`, `exclude`, `branch`, `production`, `environment`, `local`, `namespace`,
     #   `max_workers`, `max_splits` and `hold`; and `module`, if it ran with `python -m`. The values of its
     #   parameters and configs are the run's `constants`, each with its `text`.
-    # - A manifest's are `specs` (every --with) and `replace`.
+    # - A manifest's are `specs` (every --with), `replace` and `runtime`.
     options: dict[str, Any]
     settings: dict[str, Any]  # those that shaped the run, by their names with no prefix, such as KUBERNETES_IMAGE
     masked: list[Masked]
@@ -260,7 +260,8 @@ class LaunchRecord(_LaunchRecord, total=False):
     """How a run was started: all that is needed to start it again on another machine, but for what is `masked`."""
 
     home: str  # what ~ stood for
-    manifest: dict[str, Any]  # a manifest's job as it was written, with masks; absent if arguments are omitted
+    # A manifest's job as it was written, with masks, or a `List` of a TrainJob and a runtime that came from a file.
+    manifest: dict[str, Any]  # absent if arguments are omitted
 
 
 class Image(TypedDict):

@@ -15,10 +15,12 @@ from gangflow.manifests.kind import Kind
 from gangflow.manifests.kinds import dl_operator, jax, mxnet, pytorch, tensorflow, xgboost
 from gangflow.manifests.kinds.jobset.kind import JobSet
 from gangflow.manifests.kinds.training.kind import TrainingKind
+from gangflow.manifests.kinds.trainjob import runtimes
+from gangflow.manifests.kinds.trainjob.kind import TrainJob
 from gangflow.manifests.schema import Problem, Schema, join, suggest, walk, wrong_type
 
 _KUBEFLOW = (tensorflow.TFJOB, pytorch.PYTORCHJOB, mxnet.MXJOB, xgboost.XGBOOSTJOB, jax.JAXJOB)
-KINDS: tuple[Kind, ...] = (JobSet(), *map(TrainingKind, _KUBEFLOW), *dl_operator.KINDS)
+KINDS: tuple[Kind, ...] = (JobSet(), TrainJob(), *map(TrainingKind, _KUBEFLOW), *dl_operator.KINDS)
 _OBJECT = schema.partial({"apiVersion": schema.text(), "kind": schema.text()}, "apiVersion", "kind")
 _SCHEMA_TYPES = {dict: "object", list: "array", str: "string", int: "integer", bool: "boolean"}
 
@@ -28,12 +30,17 @@ class Document(NamedTuple):
 
     where: str  # the file, and which of its documents if it has several
     content: Object  # as written, but with a name in place of `generateName`
-    kind: Kind | None  # None for any other object, such as a ConfigMap
+    kind: Kind | None  # None for any other object, such as a ConfigMap or a runtime
     problems: list[Problem]
 
     @property
     def title(self) -> str:
         return f"{self.content['kind']} {dig(self.content, 'metadata', 'name') or ''}".strip()
+
+    @property
+    def is_runtime(self) -> bool:
+        """Whether it is a TrainingRuntime or a ClusterTrainingRuntime."""
+        return any(_is_of(kind, self.content) for kind in runtimes.KINDS.values())
 
     @property
     def is_valid(self) -> bool:
@@ -57,30 +64,41 @@ def examine(content: Any, where: str) -> Document:
     if faults:
         return document(None, faults)
     for kind in KINDS:
-        if (kind.api_version, kind.name) == (content["apiVersion"], content["kind"]):
+        if _is_of(kind, content):
             prefix = dig(content, "metadata", "generateName")
             if prefix and isinstance(prefix, str):
                 content["metadata"]["name"] = content["metadata"].get("name") or prefix + random_suffix()
             return document(kind, _problems(kind, kind.defaulted(content)))
+    for runtime_kind in runtimes.KINDS.values():
+        if _is_of(runtime_kind, content):
+            runtime = runtime_kind.defaulted(content)
+            return document(None, _with_builtin_problems(runtime_kind.faults(runtime), runtime_kind.schema, runtime))
     return document(None, _near_misses(content["apiVersion"], content["kind"]))
+
+
+def _is_of(kind: Kind | runtimes.RuntimeKind, content: Object) -> bool:
+    return (kind.api_version, kind.name) == (content.get("apiVersion"), content.get("kind"))
 
 
 def _problems(kind: Kind, job: Object) -> list[Problem]:
     faults = kind.faults(job)
     unsupported = [] if faults else [problem._replace(is_warning=True) for problem in kind.unsupported(job)]
+    return _with_builtin_problems(faults, kind.schema, job) + unsupported
+
+
+def _with_builtin_problems(faults: list[Problem], fields: Schema, document: Object) -> list[Problem]:
     said = {fault.path for fault in faults}
-    return [
-        *faults,
-        *(each for each in _builtin_problems(kind.schema, job) if each.path not in said),
-        *unsupported,
-    ]
+    return faults + [each for each in _builtin_problems(fields, document) if each.path not in said]
 
 
 def _near_misses(api_version: str, name: str) -> list[Problem]:
-    versions = [kind.api_version for kind in KINDS if kind.name == name]
+    if name == "MPIJob":
+        return [Problem("kind", "gangflow does not support MPIJob. Use a TrainJob, or Kubeflow's MPI operator.")]
+    known: list[Kind | runtimes.RuntimeKind] = [*KINDS, *runtimes.KINDS.values()]
+    versions = [kind.api_version for kind in known if kind.name == name]
     if versions:
         return [Problem("apiVersion", f"'{api_version}' is not supported for {name}. Use {' or '.join(versions)}.")]
-    names = [kind.name for kind in KINDS if kind.api_version == api_version]
+    names = [kind.name for kind in known if kind.api_version == api_version]
     if names:
         return [Problem("kind", f"'{name}' is not supported in {api_version}. {suggest(name, names)}")]
     return []

@@ -83,7 +83,9 @@ class Space(clusters.Namespace):
 
     def reaches(self, job, state):
         """The job, once that condition is true. Another end is a failure at once."""
-        ending = self.until(lambda: true_condition(self.read(job), state, "Complete", "Completed", "Succeeded", "Failed"))
+        ending = self.until(
+            lambda: true_condition(self.read(job), state, "Complete", "Completed", "Succeeded", "Failed")
+        )
         assert ending["type"] == state, ending
         return self.read(job)
 

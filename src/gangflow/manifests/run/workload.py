@@ -14,6 +14,8 @@ from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError
 from gangflow.flow.options import parse_spec
 from gangflow.kube.objects import dig, name_of
+from gangflow.manifests.kinds.trainjob.kind import TrainJob
+from gangflow.manifests.run import runtimes
 from gangflow.manifests.run.choice import Manifest
 from gangflow.runner.api import Listener
 from gangflow.runner.code.code_package import Request
@@ -44,19 +46,23 @@ class ManifestRun:
         self._store = store
         self.run = new_run(name_of(manifest.written), "manifest", settings)
 
-    def record_start(self, path: str, specs: Sequence[str], user_tags: Sequence[str]) -> None:
-        """Put the manifest, its file, each `--with` and the tags in the run's record."""
+    def record_start(
+        self, path: str, specs: Sequence[str], user_tags: Sequence[str], runtime_path: str | None = None
+    ) -> None:
+        """Put the manifest, its files, each `--with` and the tags in the run's record."""
         recorder = Recorder(self._settings, Path(path), has_pods=bool(self._options))
-        recorder.add_manifest(self._manifest.written)
-        self.run["launch"] = recorder.of_file(path, {"specs": specs, "replace": self._replace}, {"replace": False})
+        recorder.add_manifest(self._manifest.as_recorded())
+        options = {"specs": specs, "replace": self._replace, "runtime": runtime_path}
+        self.run["launch"] = recorder.of_file(path, options, {"replace": False})
         self.run["tags"] = tags.checked(user_tags)
 
     def prepare(self, listener: Listener, resources: contextlib.ExitStack) -> None:
         self.records = RunRecords(open_checked(self._store), self.run["flow"], self.run["id"])
         started = self.run.get("launch")
         if started and not self._options:
-            # Its commands run on this machine's files. The manifest's own is left out, since it has no masks.
-            request = Request(None, exclude=[started["command"][0]], is_local=True)
+            # Its commands run on this machine's files. The manifest's own are left out, since they have no masks.
+            own = [started["command"][0], *filter(None, [started["options"].get("runtime")])]
+            request = Request(None, exclude=own, is_local=True)
             started["code"] = store_small_copy(self.records.store, request, "")
 
     async def launch(self, listener: Listener) -> End:
@@ -76,6 +82,8 @@ class ManifestRun:
         lease = Lease.take(records)
         records.register(self.run)
         listener.emit({"kind": "notice", "text": f"Run {records} starts."})
+        if self._manifest.runtime:
+            listener.emit({"kind": "notice", "text": f"{self._manifest.title} uses {self._manifest.runtime}."})
         return await supervise(records, lease, waits, work(), lambda end: runner.close(), leaves_pods=leaves_pods)
 
     async def _open_runner(self, emit: Emit) -> "ManifestRunner":
@@ -88,6 +96,22 @@ class ManifestRun:
         from gangflow.manifests.run.local.runner import LocalRunner
 
         return LocalRunner(self._manifest, self.records, emit)
+
+
+def with_runtime(manifest: Manifest, options: "Options | None") -> Manifest:
+    """Return a TrainJob with its runtime, and any other job as it is. With `options`, that cluster is asked too."""
+    if not isinstance(manifest.kind, TrainJob):
+        return manifest
+    runtime = manifest.runtime
+    if options:
+        from gangflow.manifests.run.cluster.control import read_runtime
+
+        stored = asyncio.run(read_runtime(manifest, options))
+        runtime = runtimes.settled(runtime, stored)
+    runtime = runtime or runtimes.built_in(manifest.written)
+    if not runtime:
+        raise GangflowError(f"{manifest.where}: {runtimes.missing(manifest.written, bool(options))}")
+    return manifest.bound_to(runtime)
 
 
 def remove_pods(records: RunRecords) -> None:

@@ -30,15 +30,17 @@ _MERGE_KEYS = dict.fromkeys((*_NAMED_LISTS, "schedulingGates"), "name") | {"volu
 _ONE_SOURCE = ("env", "volumes")  # lists whose items are invalid with two sources, so a patch's source replaces the old
 
 
-def build(job: Object, runtime: Object) -> Object:
+def build(job: Object, runtime: Object, port: int = PORT) -> Object:
     """Return the JobSet, with its defaults. Each of the two must be defaulted, and `rules.mismatches` must be empty.
 
-    The JobSet has the job's name and namespace, and the job controls it if that has a UID.
+    The JobSet has the job's name and namespace, and the job controls it if that has a UID. `port` is where the
+    first pod listens for the others.
     """
     template = runtime["spec"]["template"]
     for patch in job["spec"].get("runtimePatches", ()):
         template = _merged(template, dig(patch, "trainingRuntimeSpec", "template") or {})
-    jobset = new_child(job, KIND.name, name_of(job), template) | {"apiVersion": KIND.api_version}
+    jobset = new_child(job, KIND.name, name_of(job), template)
+    jobset["apiVersion"] = KIND.api_version
     jobset["spec"]["suspend"] = bool(job["spec"].get("suspend"))
     scheduler = scheduler_of(runtime)
     for entry in jobset["spec"]["replicatedJobs"]:
@@ -47,7 +49,7 @@ def build(job: Object, runtime: Object) -> Object:
             scheduler.join(pod_of(entry), jobset)  # the PodGroup has the job's name too
     for key, step in fields.INITIALIZERS.items():
         _set_initializer(jobset, step, dig(job, "spec", "initializer", key) or {})
-    _set_trainer(jobset, job["spec"].get("trainer", {}), runtime)
+    _set_trainer(jobset, job["spec"].get("trainer", {}), runtime, port)
     return copy.deepcopy(dict(schema.with_defaults(KIND.schema, jobset)))
 
 
@@ -102,7 +104,7 @@ def _set_initializer(jobset: Object, step: str, given: Object) -> None:
         container.setdefault("envFrom", []).append({"secretRef": given["secretRef"]})
 
 
-def _set_trainer(jobset: Object, trainer: Object, runtime: Object) -> None:
+def _set_trainer(jobset: Object, trainer: Object, runtime: Object, port: int) -> None:
     entry = fields.entry_of(jobset["spec"], fields.TRAINER)
     container = container_of(entry, NODE) if entry else None
     if not entry or not container:
@@ -111,17 +113,17 @@ def _set_trainer(jobset: Object, trainer: Object, runtime: Object) -> None:
         container["resources"] = _merged(container.get("resources"), trainer["resourcesPerNode"])
     policy = fields.policy_of(runtime)
     if policy:
-        variables = _variables(policy, jobset, entry, trainer.get("numProcPerNode"))
+        variables = _variables(policy, jobset, entry, trainer.get("numProcPerNode"), port)
         for each in (container, *_injected(jobset, runtime)):
             _set_variables(each, variables)
         ports = container.setdefault("ports", [])
-        if not any(port["containerPort"] == PORT for port in ports):
-            ports.append({"containerPort": PORT})
+        if not any(each["containerPort"] == port for each in ports):
+            ports.append({"containerPort": port})
     container.update({key: trainer[key] for key in ("image", "command", "args") if key in trainer})
     _set_variables(container, trainer.get("env", ()))
 
 
-def _variables(policy: str, jobset: Object, entry: Object, processes: int | None) -> list[Object]:
+def _variables(policy: str, jobset: Object, entry: Object, processes: int | None, port: int) -> list[Object]:
     """Return the variables by which a framework's processes find each other."""
     resources = dig(container_of(entry, NODE), "resources")
     nodes = entry["template"]["spec"]["completions"]
@@ -129,9 +131,9 @@ def _variables(policy: str, jobset: Object, entry: Object, processes: int | None
     index = {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}
     gpus = _amount(resources, "gpu")
     values: dict[str, tuple[object, ...]] = {
-        "torch": (nodes, processes or ("auto" if gpus else _amount(resources, "cpu") or 1), index, host, PORT),
-        "jax": (nodes, index, f"{host}:{PORT}"),
-        "xgboost": (host, PORT, index, nodes * (gpus or 1)),
+        "torch": (nodes, processes or ("auto" if gpus else _amount(resources, "cpu") or 1), index, host, port),
+        "jax": (nodes, index, f"{host}:{port}"),
+        "xgboost": (host, port, index, nodes * (gpus or 1)),
     }
     return [
         {"name": name, "valueFrom": value} if value is index else {"name": name, "value": str(value)}

@@ -31,7 +31,7 @@ class TrainJob(Kind):
     name = fields.TRAINJOB
     spec = fields.SPEC
     success = "Complete"
-    child_kinds = ("JobSet",)
+    child_kinds: tuple[str, ...] = ("JobSet",)
     templates = tuple(map(_Runtime, runtimes.KINDS.values()))
     refusal_reason = "TrainJobResourcesCreationFailed"
 

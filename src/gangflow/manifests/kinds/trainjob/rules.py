@@ -27,7 +27,9 @@ REFUSED_IN_RUNTIME: dict[tuple[str, ...], str] = {
     (*_POLICY, "mpi"): f"gangflow does not support the MPI policy. {_USE_ANOTHER}",
     (*_POLICY, "flux"): f"gangflow does not support the Flux policy. {_USE_ANOTHER}",
 }
-_TUNE = "gangflow does not support `tune run`, whose recipe Kubeflow's controller chooses. Start torchrun instead."
+_TUNE = (
+    "gangflow does not support `tune run`, whose recipe Kubeflow's controller chooses. Add the recipe to the command."
+)
 _ENTRIES = "spec.template.spec.replicatedJobs"
 _VOLUME = "initializer"
 _VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
@@ -148,8 +150,6 @@ def _trainer_mismatches(job: Object, runtime: Object) -> Iterator[Problem]:
     if trainer and not container:
         message = f"{_title(runtime)} has no replicated job with the label {fields.STEP}: trainer and a container node."
         yield Problem("spec.trainer", f"{message} Add one, or use another runtime.")
-    if "command" not in trainer and dig(container, "command") == ["tune", "run"]:
-        yield Problem("spec.runtimeRef.name", f"{_title(runtime)} starts torchtune. {_TUNE}")
     policy = fields.policy_of(runtime)
     reserved = jobset.VARIABLES[policy] if policy and policy != "jax" else ()
     for number, variable in enumerate(trainer.get("env", ())):

@@ -10,13 +10,15 @@ from gangflow.core.records import Report
 from gangflow.exception import GangflowError
 from gangflow.kube import actions, pod_groups
 from gangflow.kube.actions import resource_of
-from gangflow.kube.api import Api
+from gangflow.kube.api import Api, ApiError
 from gangflow.kube.config import connect
 from gangflow.kube.informer import Informer
 from gangflow.kube.objects import QUEUE_LABEL, Object, dig, is_terminating, labels_of, mark, name_of, uid_of
 from gangflow.kube.workloads import is_held
 from gangflow.manifests.kind import Kind, Network
 from gangflow.manifests.kinds.training import pod_group
+from gangflow.manifests.kinds.trainjob.fields import RUNTIME
+from gangflow.manifests.run import runtimes
 from gangflow.manifests.run.choice import Manifest
 from gangflow.manifests.run.cluster import roots
 from gangflow.manifests.run.cluster.runner import ClusterRunner
@@ -48,6 +50,11 @@ class ControllingRunner(ClusterRunner):
     async def prepare(self, user: str, replace: bool) -> None:
         name = self.kind.scheduler_name(self.job)
         self._support = await pod_groups.support(self.api, name, pod_group.VERBS)
+        if self.manifest.runtime and self._support.lack:  # its pods are marked as members, and would wait for the group
+            raise GangflowError(
+                f"{self.manifest.where}: its runtime has a podGroupPolicy, but {self._support.lack}. Put that right, "
+                "or use a runtime without the policy."
+            )
         if self._support.is_absent:
             raise GangflowError(
                 f"{self.manifest.where}: schedulerName is '{name}', but {self._support.lack}, so nothing would place "
@@ -161,9 +168,13 @@ async def open_runner(
     runner = None
     try:
         is_served = await _serves(api, manifest.kind)
-        if not is_served:
-            manifest.refuse(roots.needs_an_operator(manifest))
-        runner_class = SubmittingRunner if is_served else ControllingRunner
+        is_submitted = is_served and (not manifest.runtime or manifest.runtime.is_on_cluster)
+        if not is_submitted:
+            manifest.refuse(roots.needs_an_operator(manifest, is_served))
+        if is_served and not is_submitted:
+            text = f"The cluster's operator is not used, as it lacks {manifest.runtime}. To use it, apply that runtime."
+            emit({"kind": "notice", "text": text})
+        runner_class = SubmittingRunner if is_submitted else ControllingRunner
         debug.log("%s is run by a %s", manifest.title, runner_class.__name__)
         runner = runner_class(manifest, api, records, emit, options.start_timeout)
         await runner.prepare(user, replace)
@@ -174,6 +185,27 @@ async def open_runner(
         else:
             await api.client.aclose()
         raise
+
+
+async def read_runtime(manifest: Manifest, options: Options) -> Object | None:
+    """Return the cluster's runtime of the kind and name that a TrainJob asks for, if it has one."""
+    kind_name, name = runtimes.reference_of(manifest.written)
+    resource = resource_of(kind_name, manifest.kind.api_version)
+    api = Api(connect(options.context), options.namespace, lambda text: None)
+    async with api.client:
+        if not await api.serves(resource):
+            return None
+        try:
+            return await api.unless(404, "GET", resource.path(api.namespace if kind_name == RUNTIME else None, name))
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            if manifest.runtime:
+                return None
+            raise GangflowError(
+                f"{manifest.where}: you may not read the cluster's {kind_name} {name}. Ask for the permission to get "
+                f"{resource.plural}, or give the runtime's file with --runtime."
+            ) from None
 
 
 def objects_of(manifest: Manifest, namespace: str | None) -> list[Object]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from gangflow.exception import GangflowError
 from gangflow.kube import actions
-from gangflow.kube.api import Api
+from gangflow.kube.api import Api, ApiError
 from gangflow.kube.objects import OURS, Object, annotations_of, is_terminating, mark, name_of, reference_to, uid_of
 from gangflow.manifests.kind import Kind
 from gangflow.manifests.run.choice import Manifest
@@ -44,14 +44,16 @@ def adopt(root: Object, child: Object) -> None:
         mark(child["spec"]["template"], {_ROOT_LABEL: _digest(root)})
 
 
-def needs_an_operator(manifest: Manifest) -> Iterator[Problem]:
-    """Yield the job's fields that a launcher cannot honour."""
+def needs_an_operator(manifest: Manifest, is_served: bool = False) -> Iterator[Problem]:
+    """Yield the job's fields that a launcher cannot honour. `is_served` means that only its runtime is lacking."""
     job = manifest.job()
     yield from manifest.kind.unsupported(job)
     for *parents, key in manifest.kind.operator_paths(job):
         message = (
             f"this needs an operator, and the cluster has none for {manifest.kind.name}. Remove it, or install one."
         )
+        if is_served:
+            message = f"this needs the operator, which lacks {manifest.runtime}. Apply that runtime, or remove this."
         yield Problem(join(".".join(parents), key), message)
 
 
@@ -66,6 +68,16 @@ def check_replaceable(root: Object, manifest: Manifest, user: str, replace: bool
         raise GangflowError(
             f"{manifest.title} is still running, as run {marks[RUN]}. Add --replace to end it, or use another name."
         )
+
+
+async def read(api: Api, root: Object) -> Object | None:
+    """Return the stored root of that name. A job of a kind that we may not read counts as absent."""
+    try:
+        return await actions.read(api, root)
+    except ApiError as error:
+        if error.status != 403 or root["kind"] == "ConfigMap":
+            raise
+        return None
 
 
 async def remove(api: Api, root: Object) -> None:

@@ -87,9 +87,8 @@ class ClusterRunner(ManifestRunner):
         mark(self.root, {}, {roots.RUN: str(self.records), roots.USER: user})
         await self._sync()
         stand_in = roots.stand_in(self.kind, self.job)
-        candidates = [self.root] if self.root["kind"] == stand_in["kind"] else [self.root, stand_in]
-        for root in candidates:
-            found = await actions.read(self.api, root)
+        for root in (self.job, stand_in):  # an earlier run may have been controlled in the other way
+            found = await roots.read(self.api, root)
             if found:
                 roots.check_replaceable(found, self.manifest, user, replace)
                 self._predecessors.append(found)

@@ -23,8 +23,9 @@ from gangflow.manifests import schema
 from gangflow.manifests.kind import Kind
 from gangflow.manifests.kinds.jobset import children
 from gangflow.manifests.kinds.jobset.fields import pods_at_once
+from gangflow.manifests.kinds.trainjob.bound import BoundTrainJob
 from gangflow.manifests.run.choice import Manifest
-from gangflow.manifests.run.local import jobs
+from gangflow.manifests.run.local import jobs, trainjob
 from gangflow.manifests.run.local.environment import Loopback
 from gangflow.manifests.run.local.gpus import PodGpus
 from gangflow.manifests.run.local.kubelet import Kubelet
@@ -45,7 +46,12 @@ class LocalRunner(ManifestRunner):
     def __init__(self, manifest: Manifest, records: RunRecords, emit: Emit) -> None:
         job = manifest.job()
         namespace = job["metadata"].setdefault("namespace", "default")
-        self._ignored = _set_aside(manifest.kind, job) + manifest.others
+        ignored_of_runtime: list[str] = []
+        if isinstance(manifest.kind, BoundTrainJob):
+            kind, ignored_of_runtime = trainjob.for_this_machine(manifest.kind, job)
+            manifest = manifest._replace(kind=kind)
+            manifest.refuse(trainjob.refusals(kind, job))
+        self._ignored = _set_aside(manifest.kind, job) + ignored_of_runtime + manifest.others
         manifest.refuse(_refusals(manifest.kind, job))
         job["metadata"]["uid"] = str(uuid.uuid4())
         super().__init__(manifest, job, records, emit)
