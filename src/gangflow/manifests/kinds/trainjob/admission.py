@@ -27,7 +27,7 @@ def of_job() -> Iterator[Rule]:
     for key in fields.INITIALIZERS:
         at = f"self.initializer.{key}"
         texts = [optional_text(f"{at}.{field}") for field in ("storageUri", "secretRef.name")]
-        yield fixed("spec", f"initializer.{key}", *texts, _variables(at))
+        yield fixed("spec", f"initializer.{key}", *texts, _list(f"{at}.env"))
     patches = optional_list("self.runtimePatches")
     holds = f"self.suspend || oldSelf.suspend || {patches} == {patches.replace('self', 'oldSelf')}"
     yield Rule("spec", holds, "runtimePatches can change only while the job is suspended. Set suspend: true first.")
@@ -49,17 +49,18 @@ def of_runtime() -> Iterator[Rule]:
 
 def _fixed_trainer() -> Iterator[Rule]:
     yield fixed("spec", "trainer.image", optional_text("self.trainer.image"))
-    yield fixed("spec", "trainer.env", _variables("self.trainer"))
-    for field in ("command", "args"):
-        yield fixed("spec", f"trainer.{field}", f"self.?trainer.?{field}.orValue([])")
+    for field in ("command", "args", "env"):
+        yield fixed("spec", f"trainer.{field}", _list(f"self.trainer.{field}"))
     for field, unset in (("numNodes", -1), ("numProcPerNode", 0)):
         yield fixed("spec", f"trainer.{field}", f"self.?trainer.?{field}.orValue({unset})")
     for part in ("requests", "limits"):
-        yield fixed("spec", "trainer.resourcesPerNode", f"self.?trainer.?resourcesPerNode.?{part}")
+        yield fixed("spec", "trainer.resourcesPerNode", f"self.?trainer.?resourcesPerNode.?{part}.hasValue()")
+    yield fixed("spec.trainer.resourcesPerNode", "resourcesPerNode", "self")
 
 
-def _variables(at: str) -> str:
-    return f"{at.replace('.', '.?')}.?env.orValue([])"
+def _list(path: str) -> str:
+    """Return an expression for a list below optional fields. With `orValue` its cost could not be estimated."""
+    return f"({path.replace('.', '.?')}.hasValue() ? {path} : [])"
 
 
 def _refusals(messages: Mapping[tuple[str, ...], str]) -> Iterator[Rule]:
