@@ -6,7 +6,7 @@ can therefore delay a step, but never count a restart twice. Only a new job's fi
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +23,14 @@ class Event(NamedTuple):
     is_warning: bool = False
 
 
+class Setback(NamedTuple):
+    """That a pass has failed or restarted the job because of its pods. The operator then names the first to fail."""
+
+    message: str  # of the conditions and Events that tell of it
+    # The uids of the pods, or of their Jobs, that may be to blame. Each has the time from which deletions are clean-up.
+    suspects: Mapping[str, float]
+
+
 @dataclass
 class Decision:
     """A job's new status, and the writes that follow from it."""
@@ -36,6 +44,7 @@ class Decision:
     delete: list[Object] = field(default_factory=list)  # in the foreground, guarded by their uid; may be the job itself
     obstacle: str = ""  # why a child cannot be written yet; it is reported, and the pass is tried again
     recheck_at: float | None = None  # when to decide again though nothing has changed
+    setback: Setback | None = None
 
     def make(self, items: Iterable[Object]) -> None:
         """Ask for a batch of these to be created. The rest wait for the next pass, so a huge job holds up no other."""

@@ -19,7 +19,7 @@ def test_an_operator_for_one_namespace_and_kind_has_no_rights_beyond_them(projec
     bindings = [(it["kind"], it["metadata"]["namespace"]) for it in objects if "roleRef" in it]
     assert bindings == [("RoleBinding", "team")] * 2
     granted = {name for it in objects if it["kind"] == "Role" for rule in it["rules"] for name in rule["resources"]}
-    children = {"pods", "services", "podgroups"}
+    children = {"pods", "pods/log", "services", "podgroups"}
     assert granted == {"tfjobs", "tfjobs/status", "tfjobs/finalizers", *children, "events", "leases"}
 
 

@@ -15,10 +15,11 @@ import msgspec
 from gangflow.core import debug
 from gangflow.core.aio import Background
 from gangflow.kube.actions import resource_of
-from gangflow.kube.api import Api, ApiError, Resource
+from gangflow.kube.api import PODS, Api, ApiError, Resource
 from gangflow.kube.informer import Reflector
 from gangflow.kube.objects import Object, name_of, uid_of
 from gangflow.manifests.kind import Kind
+from gangflow.manifests.operator.diagnosis import Diagnosis
 from gangflow.manifests.operator.scope import SHARED, Scope, served_as
 
 Place = tuple[str, str, str]  # a namespace, a kind and a name
@@ -54,6 +55,19 @@ class _PackingReflector(Reflector[Entry]):
         return Entry(uid_of(item), place, owner, "status" in item, packed)
 
 
+class _PodReflector(_PackingReflector):
+    """Shows every pod to the diagnosis, also those of a JobSet's Jobs, which are not held."""
+
+    def __init__(self, api: Api, on_change: Callable[[Entry, bool], None], scope: Scope, diagnosis: Diagnosis) -> None:
+        super().__init__(api, PODS, on_change, scope)
+        self._diagnosis = diagnosis
+
+    def keep(self, item: Object) -> Entry | None:
+        entry = super().keep(item)
+        self._diagnosis.see(item, entry.owner if entry else None)
+        return entry
+
+
 class _NoLongerServed(Exception):
     """The CRD of a watched resource has been removed."""
 
@@ -82,6 +96,9 @@ class Cache:
         self._jobs = {kind: _PackingReflector(api, served_as(kind), self._on_job, scope) for kind in scope.kinds}
         children = [_PackingReflector(api, resource_of(kind), self._on_child, scope) for kind in scope.child_kinds]
         self.watches = {watch.resource: watch for watch in (*children, *self._jobs.values())}  # a JobSet can be both
+        self.diagnosis = Diagnosis(api, lambda uid: wake(uid, False))
+        if scope.runs_pods:
+            self.watches[PODS] = _PodReflector(api, self._on_child, scope, self.diagnosis)
         self._children: dict[str, dict[str, Entry]] = {}  # by their owner's uid, then their own
         self._owners: dict[str, str] = {}  # by the child's uid
         self._named: dict[Place, Entry] = {}  # of the kinds that can be shared

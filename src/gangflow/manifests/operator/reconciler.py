@@ -27,6 +27,7 @@ from gangflow.kube.api import Api, ApiError, Resource
 from gangflow.kube.config import ClusterAccess
 from gangflow.kube.decision import Decision, Event
 from gangflow.kube.objects import Object, dig, is_terminating, moment_of, name_of, timestamp, uid_of
+from gangflow.kube.workloads import is_held
 from gangflow.manifests.kind import Kind, Network
 from gangflow.manifests.kinds.training import pod_group
 from gangflow.manifests.operator import endpoints
@@ -154,6 +155,7 @@ class Reconciler:
         if not found:
             self._memories.pop(uid, None)
             self._cache.watch_shared(uid, ())
+            self._cache.diagnosis.forget(uid)
             return Result()
         kind, job = found
         memory = self._memories.setdefault(uid, _Memory())
@@ -187,7 +189,14 @@ class Reconciler:
         if scheduler and not await self._cache.watch_also(scheduler.resource, self._background):
             memory.support = pod_groups.Support(scheduler, is_served=False)
         network = Network(self._network.domain, memory.support)
+        diagnosis = self._cache.diagnosis
+        if kind.outcome(job) or is_held(job):
+            diagnosis.forget(uid_of(job))
+        await diagnosis.read_logs(job)
         decision = await self._decide(api, kind, job, network, memory.looks_up and not is_terminating(job))
+        patience = diagnosis.explain(job, decision)
+        if patience:
+            return Result(again_in=patience)
         # A new job has no past to be wrong about, so one status after its children are made does for two.
         current = job if is_new and decision.create else await self._confirm(api, kind, job, decision)
         if not current:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gangflow.exception import GangflowError
 from gangflow.kube import pod_groups
 from gangflow.kube.actions import resource_of
-from gangflow.kube.api import CONFIGMAPS, EVENTS, JOBS, Resource
+from gangflow.kube.api import CONFIGMAPS, EVENTS, JOBS, PODS, Resource
 from gangflow.kube.rbac import Permission
 from gangflow.manifests import catalog, schema
 from gangflow.manifests.kind import CustomResource, Kind
@@ -48,6 +48,11 @@ class Scope(NamedTuple):
     def child_kinds(self) -> list[str]:
         return sorted({child for kind in self.kinds for child in kind.child_kinds})
 
+    @property
+    def runs_pods(self) -> bool:
+        """Whether it does so itself. A TrainJob's JobSet may be another controller's."""
+        return not {"Pod", "Job"}.isdisjoint(self.child_kinds)
+
     def permissions(self) -> Iterator[Permission]:
         """Yield the permissions that the operator needs, but for those on the Lease."""
         for resource in map(served_as, self.kinds):
@@ -66,6 +71,8 @@ class Scope(NamedTuple):
             # A snapshot is read by its name. With no `list` or `watch`, others' ConfigMaps never reach the operator.
             yield Permission(CONFIGMAPS, ("get", "create"))
         yield from (Permission(served_as(it), ("get",)) for it in self.templates if it.is_namespaced)
+        if self.runs_pods:
+            yield Permission(PODS, ("list", "watch"))  # to name the first that fails
         yield Permission(EVENTS, ("create",))
 
     def cluster_permissions(self) -> list[Permission]:
@@ -73,9 +80,10 @@ class Scope(NamedTuple):
         return [Permission(served_as(it), ("get",)) for it in self.templates if not it.is_namespaced]
 
     def optional_permissions(self) -> list[Permission]:
-        """Return the permissions that only jobs with a gang scheduler need."""
+        """Return the permissions that the operator starts without: on PodGroups, and on failed pods' logs."""
         has_groups = self.templates or any(isinstance(kind, TrainingKind) for kind in self.kinds)
-        return pod_groups.permissions(pod_group.VERBS) if has_groups else []
+        groups = pod_groups.permissions(pod_group.VERBS) if has_groups else []
+        return [*groups, Permission(PODS, ("get",), "log")] if self.runs_pods else groups
 
 
 def served_as(kind: CustomResource) -> Resource:

@@ -16,21 +16,12 @@ from gangflow.core.redaction import Redactor
 from gangflow.exception import StoreError
 from gangflow.gang.agent.lines import LineSplitter, Tail, stamp
 from gangflow.gang.agent.log_upload import LogUpload
+from gangflow.manifests.pod_failures import LAST_LINES, Source
 from gangflow.store.logs.writer import LogWriter
 from gangflow.store.records import Record, Shape
 from gangflow.store.runs import RunRecords
 
-_LAST_LINES = 100
 _LAST_STREAMS = 10_000  # a job may restart for ever
-
-
-class Source(NamedTuple):
-    """One run of one container, between two of its restarts."""
-
-    pod: str
-    uid: str
-    container: str
-    restarts: int
 
 
 class _Stream(NamedTuple):
@@ -55,7 +46,7 @@ class PodLogWriter:
     def feed(self, source: Source, stream: str, data: bytes) -> None:
         """Take output, which may end within a line."""
         if (source, stream) not in self._streams:
-            self._streams[source, stream] = _Stream(LineSplitter(self.redactor), Tail(_LAST_LINES))
+            self._streams[source, stream] = _Stream(LineSplitter(self.redactor), Tail(LAST_LINES))
         self._pass_on(source, stream, self._streams[source, stream].splitter.feed(data))
         if len(self._streams) > _LAST_STREAMS:
             oldest = next(iter(self._streams))

@@ -4,21 +4,18 @@ A pod and its replacements share a slot. Each start of a pod, or restart of its 
 and is recorded like a task's, so that a timeline can be drawn from the store.
 
 A status may be seen many times, and one may tell of several changes, so each fact is reported only when first seen.
-Each slot keeps only its latest failure, and a success clears it. The blame falls on a failure of the JobSet's latest
+Each slot keeps only its latest failure, and a success clears it. The blame falls on a failure of the job's latest
 attempt that came shortly before the end.
 """
 
 import re
-import signal
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from gangflow.core.causes import Cause
 from gangflow.core.events import Emit
 from gangflow.core.records import Start, Verdict
 from gangflow.gang import policy
-from gangflow.kube import pod_status
 from gangflow.kube.objects import (
     INDEX,
     Object,
@@ -33,11 +30,12 @@ from gangflow.kube.objects import (
     true_condition,
     uid_of,
 )
+from gangflow.manifests import pod_failures, restart
 from gangflow.manifests.kinds.jobset.fields import PREFIX
-from gangflow.manifests.run.logs import PodLogWriter, Source
+from gangflow.manifests.pod_failures import RELATED_SECONDS, Source, placed
+from gangflow.manifests.run.logs import PodLogWriter
 from gangflow.store.runs import RunRecords
 
-_RELATED_SECONDS = 10.0  # a failure that long before the last one was ridden out
 _SHOWN_LINES = 20
 
 
@@ -80,7 +78,7 @@ class Failure(NamedTuple):
 
     cause: Cause
     seen: float
-    attempt: int  # of a JobSet
+    attempt: int  # of a job that restarts as a whole
     source: Source | None = None  # of a container that ended
     finished: str = ""
 
@@ -136,8 +134,8 @@ class PodTracker:
         failures.sort(key=lambda failure: failure.seen)
         own = [failure for failure in failures if failure.cause["kind"] != "pod_deleted"]
         if not own:
-            return failures[-1:] if failures and failures[-1].seen - failures[0].seen > _RELATED_SECONDS else failures
-        recent = [failure for failure in failures if own[-1].seen - failure.seen < _RELATED_SECONDS]
+            return failures[-1:] if failures and failures[-1].seen - failures[0].seen > RELATED_SECONDS else failures
+        recent = [failure for failure in failures if own[-1].seen - failure.seen < RELATED_SECONDS]
         return sorted((each for each in recent if each in own or each is recent[0]), key=lambda each: each.finished)
 
     def _with_last_words(self, failure: Failure) -> Cause:
@@ -145,9 +143,7 @@ class PodTracker:
         if not lines:
             return failure.cause
         cause: Cause = {**failure.cause, "traceback": "\n".join(lines[-_SHOWN_LINES:])}
-        if cause["kind"] == "out_of_memory" or cause.get("exit_code") == 128 + signal.SIGKILL:
-            return cause
-        return policy.recognise(cause, "\n".join(lines), in_gang=len(self._starts) > 1)
+        return pod_failures.refined(cause, "\n".join(lines), in_gang=len(self._starts) > 1)
 
     def _see_pod(self, pod: Object, is_deleted: bool) -> None:
         name = name_of(pod)
@@ -165,17 +161,18 @@ class PodTracker:
             self._recorder.end(slot, pod, None)
             self._seen.add((uid_of(pod), "end"))
             return
-        cause = _outside_cause(pod, is_deleted)
+        cause = pod_failures.outside_cause(pod, is_deleted)
         if cause:
             self._seen.add((uid_of(pod), "end"))
             self._recorder.end(slot, pod, placed(cause, pod))
             if cause["kind"] != "pod_deleted" or not self._has_failed(slot, pod):
                 self._record(slot, pod, cause)
         else:
-            for source, ended in _bad_exits(pod):
+            for source, ended in pod_failures.bad_exits(pod):
                 if self._is_first_time(source):
-                    cause = _cause_of(source, ended)
-                    cause["message"] = self._log_writer.redactor.text(cause["message"])
+                    cause = pod_failures.cause_of(source, ended)
+                    if cause["kind"] == "refused":
+                        cause["message"] += f": {self._log_writer.redactor.text(ended.get('message', ''))}"
                     self._recorder.end(slot, pod, placed(cause, pod), source.restarts)
                     self._record(slot, pod, cause, source, ended.get("finishedAt") or "")
 
@@ -203,13 +200,6 @@ def slot_of(pod: Object) -> str:
     return str(pod["spec"].get("hostname") if INDEX in annotations_of(pod) else name_of(pod))
 
 
-def placed(cause: Cause, pod: Object) -> Cause:
-    """Return the cause with the pod's name and node."""
-    cause = {**cause, "pod": name_of(pod)}
-    node = pod["spec"].get("nodeName")
-    return {**cause, "node": node} if node else cause
-
-
 def has_started(container: Object) -> bool:
     """Return whether a container's status shows that its present run has begun."""
     if dig(container, "state", "running", "startedAt") or dig(container, "state", "terminated"):
@@ -219,37 +209,4 @@ def has_started(container: Object) -> bool:
 
 def _attempt_of(item: Object) -> int:
     attempt = labels_of(item).get(PREFIX + "restart-attempt", "")
-    return int(attempt) if attempt.isdecimal() else 0
-
-
-def _outside_cause(pod: Object, is_deleted: bool) -> Cause | None:
-    """Return what ended the pod from outside, if anything did."""
-    bare = {key: value for key, value in pod.get("status", {}).items() if key != "containerStatuses"}
-    cause = pod_status.end_of(pod | {"status": bare}, (), is_deleted, suspended=False)
-    if cause and cause["kind"] == "agent_lost":  # it has failed, and nobody took it away
-        return None if any(_bad_exits(pod)) else {**cause, "kind": "node_lost"}
-    return cause
-
-
-def _bad_exits(pod: Object) -> Iterator[tuple[Source, Object]]:
-    sidecars = [each["name"] for each in pod["spec"].get("initContainers", ()) if each.get("restartPolicy") == "Always"]
-    for container in container_statuses(pod):
-        count = container["restartCount"]
-        previous = count if "waiting" in container["state"] else count - 1  # a restart counts once it has happened
-        for key, restarts in (("lastState", previous), ("state", count)):
-            ended = dig(container, key, "terminated") or {}
-            if ended.get("exitCode") and (container["name"] not in sidecars or ended.get("reason") == "StartError"):
-                yield Source(name_of(pod), uid_of(pod), container["name"], restarts), ended
-
-
-def _cause_of(source: Source, ended: Object) -> Cause:
-    code = ended["exitCode"]
-    who = f"its container {source.container}"
-    if ended.get("reason") in ("StartError", "ContainerCannotRun"):
-        return {"kind": "refused", "message": f"{who} cannot start: {ended.get('message', '')}"}
-    if ended.get("reason") == "OOMKilled":
-        return {"kind": "out_of_memory", "message": f"{who} was killed for lack of memory", "exit_code": code}
-    name = next((known.name for known in signal.Signals if known == code - 128), None)
-    if name:
-        return {"kind": "signal", "message": f"{who} ended with code {code}, as after {name}", "exit_code": code}
-    return {"kind": "exit_code", "message": f"{who} exited with code {code}", "exit_code": code}
+    return int(attempt) if attempt.isdecimal() else restart.attempt_of(item) or 0

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gangflow.kube.decision import Decision
 from gangflow.kube.objects import Object, annotations_of, dig, name_of
+from gangflow.manifests import restart
 from gangflow.manifests.cel import Rule
 from gangflow.manifests.kind import AGE, QUEUE, Column, Kind, Network, Path, in_use, too_many
 from gangflow.manifests.kinds.jobset import admission, children, controller, fields, startup
@@ -70,6 +71,7 @@ class JobSet(Kind):
 def _broken_rules(jobset: Object) -> Iterator[Problem]:
     spec = jobset["spec"]
     entries = {entry["name"]: entry for entry in spec["replicatedJobs"]}
+    yield from restart.faults_of_jobset(jobset)
     yield from too_many("spec.replicatedJobs", sum(entry["replicas"] for entry in entries.values()))
     for number, entry in enumerate(entries.values()):
         path = f"spec.replicatedJobs[{number}]"

@@ -1,10 +1,12 @@
 """A JobSet's success policy and failure policy. A restart is only counted here; the next pass finds the Jobs old."""
 
+import math
+
 import re2
 
 from gangflow.core.debug import ignoring
-from gangflow.kube.decision import Decision, Event
-from gangflow.kube.objects import Object, name_of, true_condition
+from gangflow.kube.decision import Decision, Event, Setback
+from gangflow.kube.objects import Object, moment_of, name_of, true_condition, uid_of
 from gangflow.manifests.kinds.jobset.fields import is_target, rules_of
 from gangflow.manifests.kinds.jobset.status import RESTARTING, Tally, entry_of, finish, index_of, turn_on
 
@@ -29,12 +31,14 @@ def handle_failure(spec: Object, tally: Tally, decision: Decision) -> None:
     is_charged = not action.endswith("IgnoreMaxRestarts")
     limit = spec.get("failurePolicy", {}).get("maxRestarts")
     if "failurePolicy" not in spec:
-        finish(decision, "Failed", "FailedJobs", f"a Job failed {blame}")
+        message = f"a Job failed {blame}"
+        finish(decision, "Failed", "FailedJobs", message)
     elif action == "FailJobSet":
         message = f"the rule {rule['name']} fails the JobSet {blame}"
         finish(decision, "Failed", "FailJobSetFailurePolicyAction", message)
     elif is_charged and _spent(tally, decision.status) >= limit:
-        finish(decision, "Failed", "ReachedMaxRestarts", f"maxRestarts ({limit}) is used up {blame}")
+        message = f"maxRestarts ({limit}) is used up {blame}"
+        finish(decision, "Failed", "ReachedMaxRestarts", message)
     else:
         if action in OF_ONE_JOB:
             restarts = _restart_job(spec, tally, culprit, is_charged)
@@ -45,6 +49,15 @@ def handle_failure(spec: Object, tally: Tally, decision: Decision) -> None:
             reason = f"FailurePolicy_{rule['name']}" if "name" in rule else "DefaultFailurePolicy"
             turn_on(decision, RESTARTING, reason, message)
         decision.events.append(Event(f"{action}FailurePolicyAction", message, is_warning=True))
+    jobs = tally.failed + tally.unfinished
+    is_late = _failure(culprit).get("reason") == "DeadlineExceeded"  # which is no pod's doing
+    decision.setback = Setback(message, {} if is_late else {uid_of(job): _given_up_at(job) for job in jobs})
+
+
+def _given_up_at(job: Object) -> float:
+    """Return when Kubernetes began to delete the pods of a failing Job."""
+    failing = true_condition(job, "FailureTarget", "Failed") or {}
+    return moment_of(failing["lastTransitionTime"]) if failing.get("lastTransitionTime") else math.inf
 
 
 def _choose(rules: list[Object], failed: list[Object]) -> tuple[Object, Object]:

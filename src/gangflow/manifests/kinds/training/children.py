@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from gangflow.kube import pod_groups
 from gangflow.kube.decision import Decision
-from gangflow.kube.objects import Object, has_ended, mark, name_of, new_child
+from gangflow.kube.objects import Object, dig, has_ended, mark, name_of, new_child
+from gangflow.manifests import restart
 from gangflow.manifests.kinds.training.model import Replica, Training
 
 
@@ -13,6 +14,9 @@ def pod(job: Training, replica: Replica) -> Object:
     made = new_child(job.object, "Pod", job.pod_name(replica), role.template)
     mark(made, job.pod_labels(replica))
     made["spec"]["restartPolicy"] = "Never" if role.restart_policy == "ExitCode" else role.restart_policy
+    if restart.is_gang(job.object):
+        made["spec"]["restartPolicy"] = "Never"
+        mark(made, {restart.ATTEMPT: str(dig(job.object, "status", "replacedPods") or 0)})
     variables = job.kind.environment(job, replica)
     main = job.main_container(made)
     assert main

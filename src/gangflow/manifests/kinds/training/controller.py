@@ -2,14 +2,21 @@
 
 A pod is first listed in `status.retiredPods`, and deleted only once that is stored. Its end is then neither a failure
 of the job nor counted twice. `status.replacedPods` keeps the restarts that count towards `backoffLimit`.
+
+Under `gangflow/restart: gang`, one write of the status counts a restart and retires every pod. Each pod carries the
+count at its creation, so one that the cache showed too late is known to be old. No pod is made while an old one exists.
+`status.gangSizes` has each role's size once all pods have been seen, and a pod that is missing after that is lost.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
+from gangflow.gang.policy import LONGEST_BACKOFF
 from gangflow.kube import pod_groups
-from gangflow.kube.decision import Decision, Event
-from gangflow.kube.objects import Object, includes, is_owned_by, name_of, timestamp, true_condition, uid_of
+from gangflow.kube.decision import Decision, Event, Setback
+from gangflow.kube.objects import Object, dig, includes, is_owned_by, name_of, timestamp, true_condition, uid_of
+from gangflow.manifests import restart
 from gangflow.manifests.kinds.training import children, pod_group, status
 from gangflow.manifests.kinds.training.model import Training, as_selector
 from gangflow.manifests.kinds.training.status import Conditions, state_of
@@ -25,7 +32,8 @@ class Pass:
         self._conditions = Conditions(job.kind.name, decision)
         self._owned = [it for it in observed if is_owned_by(it, job.object) and not pod_group.is_foreign(job, it)]
         pods = [item for item in self._owned if item["kind"] == "Pod"]
-        retired = set(self._status.get("retiredPods", ()))
+        self._is_gang = restart.is_gang(job.object)
+        retired = {*self._status.get("retiredPods", ()), *(uid_of(pod) for pod in pods if self._is_old(pod))}
         self._retired = [pod for pod in pods if uid_of(pod) in retired]
         self._serving = {name_of(pod): pod for pod in pods if uid_of(pod) not in retired}
         names = {replica: job.pod_name(replica) for replica in job.replicas()}
@@ -49,6 +57,10 @@ class Pass:
         if self._retired:
             self._status["retiredPods"] = sorted(map(uid_of, self._retired))
 
+    def _is_old(self, pod: Object) -> bool:
+        attempt = restart.attempt_of(pod)
+        return self._is_gang and attempt is not None and attempt < self._status.get("replacedPods", 0)
+
     def _begin(self) -> None:
         self._conditions.enter("Created", "the job is created")
         self._decision.events += pod_group.warnings(self._job)
@@ -63,6 +75,7 @@ class Pass:
         self._count()
         self._decision.remove(*(item for item in self._owned if item["kind"] != "Pod"))
         self._status.pop("startTime", None)
+        self._status.pop("gangSizes", None)
         self._conditions.enter("Suspended", "the job is suspended")
 
     def _count(self) -> None:
@@ -93,27 +106,66 @@ class Pass:
         policy = self._job.spec["runPolicy"]
         goal = self._job.kind.goal(self._job)
         states = {replica: state_of(pod) for replica, pod in self._pods.items()}
-        fatal, to_replace = status.failures(job, self._pods)
-        replaced = self._status.get("replacedPods", 0) + status.cost_of_replacing(to_replace)
+        broken = self._check_gang()
+        fatal, to_replace = ([], []) if self._is_gang else status.failures(job, self._pods)
+        replaced = self._status.get("replacedPods", 0) + (1 if broken else status.cost_of_replacing(to_replace))
         deadline = policy.get("activeDeadlineSeconds")
         if status.is_past_limit(job, self._pods, replaced):
-            self._conditions.enter("Failed", f"backoffLimit ({policy['backoffLimit']}) is used up")
+            self._set_back("Failed", f"backoffLimit ({policy['backoffLimit']}) is used up")
         elif self._decision.has_passed(self._status["startTime"], deadline):
             self._conditions.enter("Failed", f"it was active past its deadline of {deadline} s")
         elif fatal:
-            self._conditions.enter("Failed", f"{_names(fatal)} failed")
+            self._set_back("Failed", f"{_names(list(map(name_of, fatal)))} failed")
         elif goal.quorum(states.get(replica) == "succeeded" for replica in goal.replicas):
             self._succeed()
+        elif broken:
+            self._retired += self._serving.values()
+            self._status["replacedPods"] = replaced
+            self._status.pop("gangSizes", None)
+            self._set_back("Restarting", f"restart {replaced} of all pods: {_names(broken)} failed")
         elif to_replace:
             self._retired += to_replace
             self._status["replacedPods"] = replaced
-            self._conditions.enter("Restarting", f"restart {replaced}: {_names(to_replace)} failed")
+            self._set_back("Restarting", f"restart {replaced}: {_names(list(map(name_of, to_replace)))} failed")
         elif all(states.get(replica) in ("succeeded", "failed") for replica in job.replicas(goal.role) + goal.replicas):
-            self._conditions.enter("Failed", "every pod that could make it succeed has ended")
-        else:
+            self._set_back("Failed", "every pod that could make it succeed has ended")
+        elif not self._must_wait():
             self._sync_children()
             if any(replica.role == goal.role and state == "active" for replica, state in states.items()):
                 self._conditions.enter("Running", "the job is running")
+
+    def _check_gang(self) -> list[str]:
+        """Return the names of a gang's failed and lost pods, and keep `gangSizes` up to date."""
+        job = self._job
+        sizes = self._status.pop("gangSizes", {})
+        if not self._is_gang:
+            return []
+        if len(self._pods) == job.total:
+            sizes = {role: job.count(role) for role in job.roles}
+        if sizes:
+            self._status["gangSizes"] = {role: min(size, job.count(role)) for role, size in sizes.items()}
+        failed = [it for it, pod in self._pods.items() if state_of(pod) == "failed" or status.has_failed_container(pod)]
+        lost = [it for it in job.replicas() if it not in self._pods and it.number < sizes.get(it.role, 0)]
+        return [job.pod_name(replica) for replica in lost + failed]
+
+    def _must_wait(self) -> bool:
+        """Return whether a gang's new pods have to wait: for its old ones to go, or for a pause that grows."""
+        if not self._is_gang or "gangSizes" in self._status:
+            return False
+        if self._retired:
+            return True
+        restarting = true_condition(self._job.object, "Restarting")
+        restarts = self._status.get("replacedPods", 0)
+        if not restarting or restarts < 2:
+            return False
+        pause = min(2.0 ** min(restarts - 2, 16), LONGEST_BACKOFF)
+        return not self._decision.has_passed(restarting["lastUpdateTime"], pause)
+
+    def _set_back(self, state: str, message: str) -> None:
+        self._conditions.enter(state, message)
+        attempt = restart.attempt_id(uid_of(self._job.object), dig(self._job.object, "status", "replacedPods") or 0)
+        suspects = [attempt, *map(uid_of, self._serving.values())]
+        self._decision.setback = Setback(message, dict.fromkeys(suspects, math.inf))
 
     def _succeed(self) -> None:
         for counts in self._status["replicaStatuses"].values():
@@ -150,5 +202,5 @@ class Pass:
                 self._retired.append(item)
 
 
-def _names(pods: list[Object]) -> str:
-    return f"pod {name_of(pods[0])}" + (f" and {len(pods) - 1} more" if pods[1:] else "")
+def _names(pods: list[str]) -> str:
+    return f"pod {pods[0]}" + (f" and {len(pods) - 1} more" if pods[1:] else "")

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from gangflow.kube import pod_groups
 from gangflow.kube.decision import Decision
 from gangflow.kube.objects import Object, dig
+from gangflow.manifests import restart
 from gangflow.manifests.cel import Rule
 from gangflow.manifests.kind import QUEUE, Kind, Network, Path, in_use, too_many
 from gangflow.manifests.kinds.training import admission, children, pod_group
@@ -92,6 +93,7 @@ class TrainingKind(Kind):
         return super().subresources() | {"scale": scale}
 
     def broken_rules(self, job: Object) -> Iterator[Problem]:
+        yield from restart.faults(job, "spec.runPolicy.backoffLimit")
         training = self._view(job)
         roles = list(training.written_roles())
         basic = [*repeated((role.path, role.name) for role in roles), *too_many(training.roles_path, training.total)]

@@ -82,6 +82,11 @@ def main_exit(job: Training, pod: Object) -> Object:
     return next((dig(it, "state", "terminated") or {} for it in container_statuses(pod) if it["name"] == name), {})
 
 
+def has_failed_container(pod: Object) -> bool:
+    """Return whether a container has failed. The pod's phase follows only once all its containers have ended."""
+    return any(dig(it, "state", "terminated", "exitCode") for it in dig(pod, "status", "containerStatuses") or ())
+
+
 def failures(job: Training, pods: Pods) -> Failures:
     found = Failures([], [])
     for replica, pod in pods.items():

@@ -60,6 +60,7 @@ def references(job: Object, observed: Sequence[Object]) -> Iterator[Object]:
 def reconcile(job: Object, observed: Sequence[Object], decision: Decision) -> None:
     jobset = _child(job, observed, "JobSet")
     status.count_jobs(jobset, decision)
+    status.follow_failures(jobset, decision)
     ending = true_condition(job, "Complete", "Failed")
     if ending:
         if jobset and _is_expired(jobset, ending, decision):

@@ -12,7 +12,7 @@ from typing import Any
 from gangflow.kube import pod_groups
 from gangflow.kube.objects import INDEX, Object, dig, name_of, new_child
 from gangflow.kube.queues import amount_of
-from gangflow.manifests import schema
+from gangflow.manifests import restart, schema
 from gangflow.manifests.kinds.jobset import children
 from gangflow.manifests.kinds.jobset.kind import JobSet
 from gangflow.manifests.kinds.trainjob import fields
@@ -50,6 +50,7 @@ def build(job: Object, runtime: Object, port: int = PORT) -> Object:
     for key, step in fields.INITIALIZERS.items():
         _set_initializer(jobset, step, dig(job, "spec", "initializer", key) or {})
     _set_trainer(jobset, job["spec"].get("trainer", {}), runtime, port)
+    restart.apply(job, jobset["spec"])
     return copy.deepcopy(dict(schema.with_defaults(KIND.schema, jobset)))
 
 

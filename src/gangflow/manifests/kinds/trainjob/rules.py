@@ -6,7 +6,7 @@ Upstream leaves most of this to webhooks. Here `gangflow check`, a launcher and 
 from collections.abc import Iterator
 
 from gangflow.kube.objects import Object, annotations_of, containers_of, dig, labels_of, name_of
-from gangflow.manifests import schema
+from gangflow.manifests import restart, schema
 from gangflow.manifests.kinds.trainjob import fields, jobset
 from gangflow.manifests.kinds.trainjob.fields import NODE, container_of, pod_of, step_of
 from gangflow.manifests.schema import Problem, Schema, join, suggest
@@ -52,6 +52,7 @@ def runtime_faults(whole: Schema, runtime: Object) -> list[Problem]:
 
 def broken_rules(job: Object) -> Iterator[Problem]:
     """Yield the faults of a TrainJob that fits its schema."""
+    yield from restart.faults(job)
     spec = job["spec"]
     if spec["runtimeRef"]["apiGroup"] != fields.GROUP:
         yield Problem("spec.runtimeRef.apiGroup", f"it must be {fields.GROUP}.")

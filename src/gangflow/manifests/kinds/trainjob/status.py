@@ -3,8 +3,9 @@
 The SDK reads a job as `Running` only while it has no conditions at all, so none is added but `Suspended` and the end.
 """
 
-from gangflow.kube.decision import Decision
+from gangflow.kube.decision import Decision, Event
 from gangflow.kube.objects import Object, dig, true_condition
+from gangflow.manifests import blame
 from gangflow.manifests.kinds.jobset.status import turn_off, turn_on
 
 DEADLINE_EXCEEDED = "DeadlineExceeded"
@@ -21,6 +22,23 @@ def count_jobs(jobset: Object | None, decision: Decision) -> None:
         decision.status["jobsStatus"] = [
             {"name": entry["name"], **{counter: entry.get(counter, 0) for counter in _COUNTERS}} for entry in entries
         ]
+
+
+def follow_failures(jobset: Object | None, decision: Decision) -> None:
+    """Copy the JobSet's count of restarts and its first pod to fail, each with an Event when it changes."""
+    if not dig(jobset, "status"):
+        return
+    restarts = dig(jobset, "status", "restarts") or 0
+    if restarts > decision.status.pop("restarts", 0):
+        decision.events.append(Event("Restarting", f"restart {restarts} of all pods", is_warning=True))
+    if restarts:
+        decision.status["restarts"] = restarts
+    named = dig(jobset, "status", blame.FIELD)
+    before = decision.status.pop(blame.FIELD, None)
+    if named:
+        decision.status[blame.FIELD] = named
+    if named and named != before:
+        decision.events.append(blame.event_of(named))
 
 
 def follow_suspension(job: Object, decision: Decision) -> None:

@@ -25,7 +25,8 @@ from gangflow.gang.agent.lines import LONGEST_LINE, is_redrawn, last_state
 from gangflow.kube.api import PODS, SECRETS, Api
 from gangflow.kube.client import Declined
 from gangflow.kube.objects import Object, container_statuses, containers_of, dig, name_of, uid_of
-from gangflow.manifests.run.logs import PodLogWriter, Source
+from gangflow.manifests.pod_failures import Source
+from gangflow.manifests.run.logs import PodLogWriter
 from gangflow.manifests.run.tracker import has_started
 
 _STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) (.*)", re.DOTALL)

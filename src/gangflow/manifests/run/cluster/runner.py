@@ -29,11 +29,11 @@ from gangflow.kube.obstacles import Obstacle, ObstacleTimer, obstacle_of, obstac
 from gangflow.kube.pod_status import is_finished
 from gangflow.kube.workloads import Workloads, is_held
 from gangflow.manifests.kinds.jobset.fields import pods_at_once
+from gangflow.manifests.pod_failures import placed
 from gangflow.manifests.run.choice import Manifest
 from gangflow.manifests.run.cluster import roots
 from gangflow.manifests.run.cluster.logs import Follower, PodSecrets
 from gangflow.manifests.run.runner import CannotStart, ManifestRunner
-from gangflow.manifests.run.tracker import placed
 from gangflow.store.commands import on_run
 from gangflow.store.runs import RunRecords
 

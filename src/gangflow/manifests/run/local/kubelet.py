@@ -16,10 +16,11 @@ from gangflow.core import debug
 from gangflow.core.aio import Changes, all_of, cancel
 from gangflow.core.debug import ignoring
 from gangflow.kube.objects import Object, containers_of, is_terminating, name_of, uid_of
+from gangflow.manifests.pod_failures import Source
 from gangflow.manifests.run.local import process
 from gangflow.manifests.run.local.environment import Loopback, command_of, secrets_of
 from gangflow.manifests.run.local.process import Command
-from gangflow.manifests.run.logs import PodLogWriter, Source
+from gangflow.manifests.run.logs import PodLogWriter
 from gangflow.manifests.run.tracker import slot_of
 
 # before a restart; far shorter than a kubelet's
