@@ -2,12 +2,13 @@
 
 Both sides make the same objects, with the same client and the same number of workers. A side's time runs from its first
 request until a watch has shown every Job. It installs the JobSet CRD on the cluster that GANGFLOW_TEST_CLUSTER names,
-and needs Linux.
+and needs Linux. With --trainjobs the operator gets suspended TrainJobs that come to such JobSets, and has no baseline.
 """
 
 import argparse
 import asyncio
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -34,7 +35,7 @@ from gangflow.manifests.operator.main import WORKERS
 from support import cluster as clusters
 from support.manifests import entry, jobset, template
 from support.project import TOOL
-from tests.manifests.operator import rig
+from tests.manifests.operator import rig, trainjobs
 
 JOBS_EACH = 5
 POD = template({"name": "main", "image": clusters.IMAGE, "command": ["true"]})
@@ -45,6 +46,14 @@ def jobsets(space, count):
     for number in range(count):
         job = jobset(entry("a", pod=POD, replicas=JOBS_EACH), suspend=True)
         yield job | {"metadata": {"name": f"js{number}", "namespace": space.name}}
+
+
+def trainings(space, count):
+    node = trainjobs.step("node", template(POD["spec"]["containers"][0] | {"name": "node"}))
+    space.apply(trainjobs.runtime(node, entry("a", pod=POD, replicas=JOBS_EACH - 1)))
+    for number in range(count):
+        job = trainjobs.trainjob(suspend=True, trainer={"numNodes": 2})
+        yield job | {"metadata": {"name": f"tj{number}", "namespace": space.name}}
 
 
 async def until_all_jobs_exist(space, works, act):
@@ -87,7 +96,7 @@ def direct(space, count, _):
     return {"direct, s": seconds}
 
 
-def operated(space, count, idle):
+def operated(space, count, idle, jobs=jobsets):
     def metric(name):
         page = httpx2.get("http://127.0.0.1:18080/metrics", trust_env=False, timeout=60).text
         return sum(map(float, re.findall(rf"^{name}\S* (\S+)", page, re.MULTILINE)))
@@ -101,13 +110,15 @@ def operated(space, count, idle):
     operator.wait_for("Leading")
     time.sleep(1)
     cpu = metric("process_cpu_seconds_total")
-    found = {"operator, s": asyncio.run(until_all_jobs_exist(space, list(jobsets(space, count)), actions.create))}
+    found = {"operator, s": asyncio.run(until_all_jobs_exist(space, list(jobs(space, count)), actions.create))}
     space.until(is_settled, patience=900)
     writes, settled = metric("gangflow_operator_writes_total"), metric("process_cpu_seconds_total")
-    found |= {"operator's CPU, s": settled - cpu, "writes for each JobSet": writes / count}
+    found |= {"operator's CPU, s": settled - cpu, "writes for each job": writes / count}
     found["peak memory, MiB"] = int(re.search(r"VmHWM:\s*(\d+)", status_of(operator))[1]) / 1024
     if idle:
+        passes = metric("gangflow_operator_pass_seconds_count")
         time.sleep(idle)
+        found["idle passes"] = metric("gangflow_operator_pass_seconds_count") - passes
         found["idle, % of a core"] = (metric("process_cpu_seconds_total") - settled) / idle * 100
         found["idle writes"] = metric("gangflow_operator_writes_total") - writes
     operator.signal(signal.SIGTERM)
@@ -122,9 +133,9 @@ def status_of(command):
 def measure(side, options, variables, idle):
     """The next side starts only when Kubernetes has finished with this one's objects."""
     with tempfile.TemporaryDirectory() as folder, rig.new_space(folder, variables) as space:
-        found = side(space, options.jobsets, idle)
+        found = side(space, options.trainjobs or options.jobsets, idle)
         print("; ".join(f"{name}: {value:.2f}" for name, value in found.items()), file=sys.stderr)
-        for kind in (("Job",), ("Service",), ("JobSet", "", JobSet.api_version), ("Event",)):
+        for kind in (("TrainJob", "", trainjobs.API_VERSION), ("JobSet",), ("Job",), ("Service",), ("Event",)):
             while space.ask("GET", space.path(*kind), params={"limit": 1})["items"]:
                 space.http.delete(space.path(*kind), params={"limit": 500, "propagationPolicy": "Background"})
     space.until(lambda: not space.kubectl("get", "--ignore-not-found", "namespace", space.name), patience=900)
@@ -134,12 +145,16 @@ def measure(side, options, variables, idle):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobsets", type=int, default=200, help="(default: 200)")
+    parser.add_argument("--trainjobs", type=int, help="this many, in place of the JobSets")
     parser.add_argument("-n", "--repetitions", type=int, default=3, help="of each side (default: 3)")
     parser.add_argument("--idle", type=float, default=65, help="seconds to watch it at rest, once (default: 65)")
     parser.add_argument("--no-baseline", action="store_true")
     options = parser.parse_args()
-    if not clusters.KIND or min(options.jobsets, options.repetitions) < 1:
-        parser.error("set GANGFLOW_TEST_CLUSTER, and give 1 or more JobSets and repetitions")
+    if not clusters.KIND or min(options.jobsets, options.repetitions) < 1 or (options.trainjobs or 0) < 0:
+        parser.error("set GANGFLOW_TEST_CLUSTER, and give 1 or more jobs and repetitions")
+    sides = (operated,) if options.no_baseline else (direct, operated)
+    if options.trainjobs:
+        sides = (functools.partial(operated, jobs=trainings),)
     results = {}
     with contextlib.ExitStack() as stack:
         stack.enter_context(clusters.turn(alone=True))
@@ -148,10 +163,10 @@ def main():
         stack.enter_context(rig.crds(home))
         print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. Median (least-most).", flush=True)
         for number in range(options.repetitions):
-            for side in (operated,) if options.no_baseline else (direct, operated):
+            for side in sides:
                 for name, value in measure(side, options, variables, options.idle * (number == 0)).items():
                     results.setdefault(name, []).append(value)
-    if not options.no_baseline:
+    if direct in sides:
         results["ratio"] = [a / b for a, b in zip(results["operator, s"], results["direct, s"], strict=True)]
     for name, values in results.items():
         print(f"{name:26}{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})")

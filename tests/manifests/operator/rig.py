@@ -179,7 +179,7 @@ def installed(cluster):
 
 def bare_crds(cluster):
     """Install CRDs but no operator. JobSet's has no defaults here, as upstream's has few: its webhook fills them in."""
-    options = "--crds-only", "--kinds=JobSet,PyTorchJob,JAXJob"
+    options = "--crds-only", "--kinds=JobSet,PyTorchJob,JAXJob,TrainJob"
     definitions = list(yaml.safe_load_all(cluster.project.tool("operator", "manifests", *options).stdout))
     anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     definitions[0]["spec"]["versions"][0]["schema"]["openAPIV3Schema"] = anything
@@ -189,11 +189,13 @@ def bare_crds(cluster):
 class Local:
     """`gangflow operator run` on this machine, for one namespace, behind a proxy of its own."""
 
-    def __init__(self, space, *options):
+    def __init__(self, space, *options, token=None):
         self.proxy = Proxy(space.config["clusters"][0]["cluster"]["server"])
         space._undo.callback(self.proxy.close)
         cluster = {**space.config["clusters"][0], "cluster": {"server": self.proxy.url}}
-        config = space.project.write(f"config-{id(self)}", json.dumps(space.config | {"clusters": [cluster]}))
+        user = space.config["users"][0] | ({"user": {"token": token}} if token else {})
+        settings = space.config | {"clusters": [cluster], "users": [user]}
+        config = space.project.write(f"config-{id(self)}", json.dumps(settings))
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._address = f"127.0.0.1:{free.getsockname()[1]}"
         arguments = TOOL, "operator", "run", "--namespace", space.name, "--listen", self._address, *options

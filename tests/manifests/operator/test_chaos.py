@@ -9,17 +9,19 @@ import time
 
 import pytest
 
-from gangflow.kube.objects import labels_of, name_of, true_condition
+from gangflow.kube.objects import dig, labels_of, name_of, true_condition
 from support.manifests import KEY, jobset, training
 from support.proxy import Proxy, reply
 
 from .rig import Local, is_write
 from .test_jobsets import attempts
+from .trainjobs import JOBSETS, patch, runtime, step, trainjob
 
 pytestmark = pytest.mark.scenario("outside", is_slow=True)
 
 LEASE = 4
 FAULTS = ("kill_before", "kill_after", "lose_reply", "stale_jobs", "stale_children", "outage", "freeze", "relist")
+ON_NODE = {"kubernetes.io/hostname": "node2"}
 FAILS_TWICE = """
     earlier = len([name for name in os.listdir() if name.startswith(socket.gethostname())])
     open(f"{socket.gethostname()}-{earlier}", "w")
@@ -59,10 +61,10 @@ class Saboteur:
         return Proxy.LOSE_REPLY
 
     def stale_jobs(self, operator):
-        self._hold(operator, "/jobsets?", "/pytorchjobs?")
+        self._hold(operator, "/jobsets?", "/pytorchjobs?", "/trainjobs?")
 
     def stale_children(self, operator):
-        self._hold(operator, "/jobs?", "/pods?", "/services?")
+        self._hold(operator, "/jobs?", "/pods?", "/services?", "/jobsets?")
 
     def outage(self, operator):
         operator.proxy.is_down = True
@@ -87,7 +89,8 @@ class Saboteur:
 
 def test_no_fault_duplicates_a_child_counts_a_restart_twice_or_leaves_a_job_stuck(space):
     saboteur, jobs, pods = Saboteur(os.environ.get("GANGFLOW_TEST_SEED", "1")), space.record("Job"), space.record("Pod")
-    operators = [Local(space, "--kinds=JobSet,PyTorchJob", f"--lease-seconds={LEASE}") for _ in range(2)]
+    jobsets = space.record("JobSet")
+    operators = [Local(space, "--kinds=JobSet,PyTorchJob,TrainJob", f"--lease-seconds={LEASE}") for _ in range(2)]
     for operator in operators:
         operator.proxy.on_request = lambda line, operator=operator: saboteur.on_request(operator, line)
 
@@ -95,11 +98,15 @@ def test_no_fault_duplicates_a_child_counts_a_restart_twice_or_leaves_a_job_stuc
     single = attempts(space, "sys.exit(index == 0 and own_attempt < 2)", replicas=2)
     blocking, by_job = {"restartStrategy": "BlockingRecreate"}, {"rules": [{"action": "RestartJob"}]}
     master = {"Master": {"template": space.pod(FAILS_TWICE, "pytorch")}}
+    node = step("node", space.pod(FAILS_TWICE, "node", restartPolicy="Never"), job={"backoffLimit": 0})
+    space.apply(runtime(node, jobset={"failurePolicy": {"maxRestarts": 2}, "ttlSecondsAfterFinished": 0}))
+    queued = trainjob("queued", suspend=True)
     written = [
         jobset(whole, name="recreate", failurePolicy={"maxRestarts": 2}),
         jobset(whole, name="blocking", failurePolicy={"maxRestarts": 2, **blocking}),
         jobset(single, name="single", failurePolicy={"maxRestarts": 2, **by_job}),
         *(training("PyTorchJob", master, "", it, "ExitCode", runPolicy={"cleanPodPolicy": "All"}) for it in "xy"),
+        queued,
     ]
 
     def have_ended():
@@ -107,7 +114,10 @@ def test_no_fault_duplicates_a_child_counts_a_restart_twice_or_leaves_a_job_stuc
             if operator.command.code is not None:
                 operator.command.wait(-signal.SIGKILL)
                 operator.start()
-        return all(true_condition(space.read(job), "Completed", "Succeeded", "Failed") for job in written)
+        stored = space.read(queued)
+        if stored["spec"]["suspend"] and dig(stored, "status", "jobsStatus"):
+            space.change(queued, suspend=False, runtimePatches=[patch(nodeSelector=ON_NODE)])
+        return all(true_condition(space.read(job), "Complete", "Completed", "Succeeded", "Failed") for job in written)
 
     for job in written:
         space.apply(job)
@@ -115,13 +125,17 @@ def test_no_fault_duplicates_a_child_counts_a_restart_twice_or_leaves_a_job_stuc
         space.until(have_ended, patience=400)
         saboteur.is_over = True
         space.until(lambda: have_ended() and not {"x-master-0", "y-master-0"} & set(space.names("Pod")))
+        space.until(lambda: have_ended() and "queued" not in map(name_of, space.all(*JOBSETS)))
     finally:
         space.remarks.append(f"faults: {' '.join(saboteur.dealt)}")
 
     recreate, blocking, single = (space.reaches(job, "Completed")["status"] for job in written[:3])
     assert (recreate["restarts"], blocking["restarts"], single["restarts"]) == (2, 2, 0)
     assert single["replicatedJobsStatus"][0]["jobRestarts"] == [2, 0]
-    assert [space.reaches(job, "Succeeded")["status"]["replacedPods"] for job in written[3:]] == [2, 2]
+    assert [space.reaches(job, "Succeeded")["status"]["replacedPods"] for job in written[3:5]] == [2, 2]
+    assert space.reaches(queued, "Complete") and [name_of(it) for it in jobsets.added()].count("queued") == 1
+    placed = [pod["spec"].get("nodeSelector") for pod in pods.added() if name_of(pod).startswith("queued-")]
+    assert placed == [ON_NODE] * 3
     made = [(name_of(it), *(labels_of(it)[f"{KEY}{of}restart-attempt"] for of in ("", "job-"))) for it in jobs.added()]
     assert len(made) == len(set(made)), made
     made = collections.Counter(map(name_of, pods.added()))

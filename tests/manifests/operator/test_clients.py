@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from gangflow.kube.objects import name_of
+from gangflow.manifests.operator.scope import HOME
 from support import flows
-from support.cluster import IMAGE
+from support.cluster import IMAGE, TORCH_IMAGE
 from support.manifests import entry, jobset, save
 
 pytestmark = pytest.mark.scenario("installed", is_slow=True)
@@ -63,11 +64,47 @@ KUBEFLOW = """
     print("RESULT", json.dumps([client.is_job_succeeded("sdk"), client.get_job_logs("sdk")[0]]))
     client.delete_job("sdk")
 """
+TRAINER = """
+    import json, pathlib, sys
+    from kubeflow.trainer import CustomTrainer, KubernetesBackendConfig, TrainerClient, options
+
+    def train():
+        import os, time, torch
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+        model(torch.tensor([float(os.environ["RANK"]) + 1])).backward()
+        print("gradient", model.module.weight.grad.item(), flush=True)
+        while not os.path.exists("/test/seen"):
+            time.sleep(0.1)
+        torch.distributed.destroy_process_group()
+
+    client = TrainerClient(KubernetesBackendConfig(namespace=sys.argv[1]))
+    runtimes = sorted(runtime.name for runtime in client.list_runtimes())
+    pod = options.PodSpecPatch(
+        volumes=[{"name": "test", "hostPath": {"path": str(pathlib.Path.cwd())}}],
+        containers=[options.ContainerPatch("node", volume_mounts=[{"name": "test", "mountPath": "/test"}])],
+    )
+    job = options.JobTemplatePatch(spec=options.JobSpecPatch(options.PodTemplatePatch(spec=pod)))
+    template = options.JobSetTemplatePatch(spec=options.JobSetSpecPatch([options.ReplicatedJobPatch("node", job)]))
+    name = client.train(
+        trainer=CustomTrainer(train, image=sys.argv[2], num_nodes=2, env={"PATH": "/usr/local/bin:/usr/bin:/bin:/test"}),
+        options=[options.RuntimePatch(options.TrainingRuntimeSpecPatch(template))],
+    )
+    states = [client.wait_for_job_status(name, {"Running"}, polling_interval=1).status]
+    pathlib.Path("seen").touch()
+    states.append(client.wait_for_job_status(name, polling_interval=1).status)
+    lines = [line for step in ("node-0", "node-1") for line in client.get_job_logs(name, step=step)]
+    kinds = set()
+    while not kinds >= {"TrainJob", "JobSet", "Pod"}:
+        kinds = {event.involved_object_kind for event in client.get_job_events(name)}
+    client.delete_job(name)
+    print("RESULT", json.dumps([runtimes, states, [it for it in lines if "gradient" in it], client.list_jobs()]))
+"""
 
 
 def client(space, source, *arguments):
     if not CLIENTS.exists():
-        pytest.skip("Metaflow and the kubeflow-training SDK are not installed; `make images` installs them")
+        pytest.skip("Metaflow and Kubeflow's SDKs are not installed; `make images` installs them")
     env = {"PATH": f"{CLIENTS}{os.pathsep}{os.environ['PATH']}", "USER": "tester"}
     return space.project.command(CLIENTS / "python", space.project.write("client.py", source), *arguments, env=env)
 
@@ -82,6 +119,18 @@ def test_metaflow_runs_a_parallel_step(space):
 
 def test_the_kubeflow_sdk_creates_a_job_waits_and_reads_its_log(space):
     assert client(space, KUBEFLOW, space.name, IMAGE).wait().result == [True, {"sdk-master-0": "rank 0 of 1\n"}]
+    space.until(lambda: not space.all("Pod"))
+
+
+def test_the_trainer_sdk_trains_a_function_on_two_nodes_as_a_user_of_one_namespace(space):
+    space.become("--clusterrole=edit")
+    # The image has torch's modules, but not the commands that pip makes for them.
+    space.project.write("torchrun", '#!/bin/sh\nexec python3 -m torch.distributed.run "$@"\n').chmod(0o755)
+    space.project.env["KUBEFLOW_SYSTEM_NAMESPACE"] = HOME
+    done = client(space, TRAINER, space.name, TORCH_IMAGE).wait()
+    runtimes = [f"{framework}-distributed" for framework in ("jax", "torch", "xgboost")]
+    assert done.result == [runtimes, ["Running", "Complete"], ["gradient 1.5"] * 2, []]
+    assert "not available" not in done.stderr
     space.until(lambda: not space.all("Pod"))
 
 

@@ -42,8 +42,19 @@ def test_the_operator_never_runs_as_root_and_its_uid_is_open_unless_one_is_given
     assert not security.keys() & {"runAsGroup", "fsGroup"}
 
 
+def test_trainjobs_come_with_runtimes_and_nobody_may_list_configmaps(project):
+    objects = printed(project, "--image=ours:1", "--kinds=TrainJob")
+    runtimes = [it for it in objects if it["kind"] == "ClusterTrainingRuntime"]
+    assert [it["metadata"]["name"] for it in runtimes] == [f"{it}-distributed" for it in ("torch", "jax", "xgboost")]
+    assert printed(project, "--runtimes-only") == runtimes
+    rules = [rule for it in objects for rule in it.get("rules", ())]
+    assert {verb for rule in rules if "configmaps" in rule["resources"] for verb in rule["verbs"]} == {"get", "create"}
+    assert not any("pods" in rule["resources"] or "jobs" in rule["resources"] for rule in rules)
+    assert "trainer.kubeflow.org" not in str(printed(project, "--image=ours:1", "--kinds=JobSet"))
+
+
 def test_crds_only(project):
-    assert [it["kind"] for it in printed(project, "--crds-only")] == ["CustomResourceDefinition"] * 8
+    assert [it["kind"] for it in printed(project, "--crds-only")] == ["CustomResourceDefinition"] * 11
 
 
 @pytest.mark.parametrize(

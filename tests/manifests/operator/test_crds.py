@@ -40,7 +40,7 @@ def test_every_kind_has_the_defaults_that_kubernetes_declares_for_a_pod(cluster)
     assert wanted["containers", "ports", "protocol"] == "TCP"
     for key in ("cachingMode", "kind"):  # their defaults are Go constants, which the generator of CRDs does not read
         del wanted["volumes", "azureDisk", key]
-    for kind in catalog.KINDS:
+    for kind in (each for job in catalog.KINDS for each in job.templates or [job]):
         (pod,) = pod_specs_in(crds.definition(kind)["spec"]["versions"][0]["schema"]["openAPIV3Schema"])
         ours = {path: value for path, value in defaults_in(pod, {}) if path != ("restartPolicy",)}
         assert ours == wanted, kind.name

@@ -13,6 +13,7 @@ from support.manifests import container, save, template, training
 from support.project import TOOL
 
 from .rig import Local, applied
+from .trainjobs import runtime, step, trainjob
 
 pytestmark = pytest.mark.scenario("outside")
 
@@ -47,8 +48,14 @@ def place(space, scheduler, count):
 
 
 def test_the_operator_makes_a_group_once_and_removes_it_once(space):
-    operator = Local(space, "--kinds=JAXJob")
+    operator = Local(space, "--kinds=JAXJob,JobSet,TrainJob")
     operator.command.wait_for("Leading")  # before the scheduler is installed
+    space.apply(
+        runtime(step("node", template(container(name="node"), schedulerName="volcano")), podGroupPolicy={"volcano": {}})
+    )
+    early = space.apply(trainjob("early"))
+    assert "does not serve the PodGroup of Volcano" in space.event("TrainJobResourcesCreationFailed")["message"]
+    space.remove(early)
     with installed(space, VOLCANO):
         role = {"replicas": 2, "template": template(container(name="jax"), schedulerName="volcano")}
         job = space.apply(training("JAXJob", {"Worker": role}, runPolicy={"schedulingPolicy": {"queue": "team"}}))
@@ -57,9 +64,12 @@ def test_the_operator_makes_a_group_once_and_removes_it_once(space):
         space.until(lambda: not groups(space, VOLCANO))
         space.change(job, runPolicy={"ttlSecondsAfterFinished": 0})  # so that later passes are known to have run
         space.until(lambda: not space.read(job))
-    # The group shrinks, once, if one pod succeeds while the other is still pending.
+        job = space.apply(trainjob(trainer={"numNodes": 2}))
+        assert place(space, VOLCANO, 2)["spec"] == {"minMember": 2}
+        space.reaches(job, "Complete")
+    # The JAXJob's group shrinks, once, if one pod succeeds while the other is still pending.
     writes = [line.split()[0] for line in operator.writes() if "/podgroups" in line]
-    assert writes in (["POST", "DELETE"], ["POST", "PUT", "DELETE"])
+    assert writes in (["POST", "DELETE", "POST"], ["POST", "PUT", "DELETE", "POST"])
 
 
 def test_a_launcher_that_is_the_controller_does_the_same(space):
