@@ -12,6 +12,10 @@ import click
 
 from gangflow.cli.shared import ExplainingGroup, examples
 
+_INSTALL = examples(
+    "gangflow operator manifests --crds-only | kubectl apply -f -",
+    "gangflow operator manifests --image IMAGE | kubectl apply -f -",
+)
 _kinds = click.option("--kinds", metavar="KIND,...", help="Only these, as in JobSet,tfjobs.mpba.fbk.eu.")
 _namespace = click.option("--namespace", "-n", help="Only this namespace's jobs.")
 
@@ -25,7 +29,7 @@ def _address(ctx: click.Context, param: click.Parameter, value: str | None) -> t
     return parts[1], int(parts[2])
 
 
-@click.group(cls=ExplainingGroup, epilog=examples("gangflow operator manifests --image IMAGE | kubectl apply -f -"))
+@click.group(cls=ExplainingGroup, epilog=_INSTALL)
 def operator() -> None:
     """Serve JobSets, TrainJobs and training jobs that kubectl applies."""
 
@@ -59,12 +63,7 @@ def run(
     uvloop.run(Operator(Scope.of(kinds, namespace), options).run())
 
 
-@operator.command(
-    epilog=examples(
-        "gangflow operator manifests --crds-only | kubectl apply -f -",
-        "gangflow operator manifests --image IMAGE | kubectl apply -f -",
-    )
-)
+@operator.command(epilog=_INSTALL)
 @click.option("--image", help="The operator's image, built from gangflow's Dockerfile.")
 @click.option("--run-as-user", metavar="UID", type=click.IntRange(1, 2**31 - 1), help="For an image that runs as root.")
 @click.option("--crds-only", is_flag=True, help="To apply first, or for an operator outside the cluster.")
