@@ -82,7 +82,7 @@ def test_the_api_server_refuses_what_upstreams_webhooks_would(space):
         {"activeDeadlineSeconds": 1},
         {"managedBy": None},
         {"runtimePatches": [patch(serviceAccountName="b")]},
-        {"runtimePatches": [patch(volumes=[{"name": "v", "hostPath": {"path": "/data"}}])]},
+        {"runtimePatches": [patch(volumes=[{"name": "v", "emptyDir": {"medium": "Memory"}}])]},
     ):
         assert "cannot change" in space.patch(job, spec=change).text, change
     space.change(job, suspend=False, trainer={"image": "", "args": []}, runtimePatches=[*patches, patch("a.b/c")])
