@@ -86,8 +86,9 @@ TRAINER = """
     )
     job = options.JobTemplatePatch(spec=options.JobSpecPatch(options.PodTemplatePatch(spec=pod)))
     template = options.JobSetTemplatePatch(spec=options.JobSetSpecPatch([options.ReplicatedJobPatch("node", job)]))
+    env = {"PATH": "/usr/local/bin:/usr/bin:/bin:/test"}
     name = client.train(
-        trainer=CustomTrainer(train, image=sys.argv[2], num_nodes=2, env={"PATH": "/usr/local/bin:/usr/bin:/bin:/test"}),
+        trainer=CustomTrainer(train, image=sys.argv[2], num_nodes=2, env=env),
         options=[options.RuntimePatch(options.TrainingRuntimeSpecPatch(template))],
     )
     states = [client.wait_for_job_status(name, {"Running"}, polling_interval=1).status]
