@@ -62,9 +62,18 @@ def blamed(verdict):
 
 
 def task_spec(
-    size=3, task=TASK, servers=0, is_relayed=False, spares=0, least=None, check=None, is_script=False, **policy
+    size=3,
+    task=TASK,
+    servers=0,
+    is_relayed=False,
+    spares=0,
+    least=None,
+    check=None,
+    is_script=False,
+    job=None,
+    **policy,
 ):
-    """The last `servers` ranks never end by themselves. With `least` it is elastic."""
+    """The last `servers` ranks never end by themselves. With `least` it is elastic. `job` is a manifest's."""
     roles = {"worker": size - servers, "ps": servers} if servers else {"worker": size}
     name = "tensorflow" if servers else "torch"
     return {
@@ -75,7 +84,8 @@ def task_spec(
         "lineage": "",
         "size": size,
         "nproc": 1,
-        "framework": {"name": name, "source": None, "roles": roles, "awaited": ["worker"], "port": None},
+        "framework": {"name": name, "source": None, "roles": roles, "awaited": ["worker"], "port": None}
+        | ({"job": job} if job else {}),
         "store": {"url": "" if is_relayed else "memory", "endpoint": None},
         "program": {"path": "" if is_script else "flow.py", "code": None, "environment": {}, "packages": None},
         "policy": _POLICY | policy,

@@ -240,6 +240,25 @@ def test_servers_are_dismissed_although_an_earlier_worker_lingers(world):
     assert gang[2].orders[-1] == "stop"
 
 
+@pytest.mark.parametrize("end", ["succeed", "fail", None])
+def test_once_a_jobs_master_has_succeeded_its_worker_gets_time_to_finish_and_cannot_fail_it(world, end):
+    role = {"replicas": 1, "command": [], "variables": [], "peers": [], "deciding": 0, "is_server": False}
+    job = {"roles": [role | {"deciding": 1}, role, role | {"is_server": True}], "defaults": {}}
+    gang = ScriptedGang(world, job=job).run()
+    gang[0].succeed()
+    assert gang[2].orders[-1] == "stop"
+    gang[2].fail()
+    world.advance(299)
+    assert gang[1].orders[-1] == "go" and not world.verdicts()
+    if end:
+        getattr(gang[1], end)()
+    else:
+        world.advance(1)
+        assert gang[1].orders[-1] == "stop"
+        gang.wind_down()
+    assert gang.verdict["cause"] is None
+
+
 def test_a_server_that_fails_early_is_blamed_with_its_role(world):
     gang = ScriptedGang(world, servers=1).run()
     gang[2].fail()

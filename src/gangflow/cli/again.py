@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 from click.core import ParameterSource
@@ -29,10 +29,14 @@ from gangflow.runner.again.recalling import Question
 from gangflow.runner.again.workplace import Workplace
 from gangflow.runner.api import Origin
 from gangflow.runner.script.resume import Repeated
+from gangflow.runner.script.run import ScriptRun
 from gangflow.store import lease, lookup, tags
 from gangflow.store.commands import command, on_run
 from gangflow.store.location import kind_of, locate, open_checked
 from gangflow.store.runs import RunRecords
+
+if TYPE_CHECKING:
+    from gangflow.runner.sweep.run import SweepRun
 
 # The options of `gangflow run` that these commands take too, by the kinds of run that have them.
 _OF_ALL = ("specs", "tags", "debug")
@@ -108,12 +112,15 @@ class Again:
         if is_resumed and kind == "manifest":
             raise GangflowError(f"Run {records} is a manifest, which has no state. Use {on_run(records, 'rerun')}.")
         self._launch = recalling.launch_of(records, self._run)
+        self._is_supervised = bool(self._launch["options"].get("supervise"))
         self._typed = [
             it for it in _OF_RUN if context.get_parameter_source(str(it.name)) is ParameterSource.COMMANDLINE
         ]
         for option in self._typed:
             if option.name not in _TAKEN[kind]:
                 raise GangflowError(f"Run {records} is a {kind}, which takes no {option.opts[0]}. Leave it out.")
+            if self._is_supervised and option.name in ("nodes", "nproc_per_node", "keep_warm"):
+                raise GangflowError(f"Run {records} is a supervised manifest, which takes no {option.opts[0]}.")
         self._is_detached = self._launch["mode"] == "detached" if given["detach"] is None else given["detach"]
         if self._is_detached and (kind == "manifest" or given["shown_ranks"]):
             raise GangflowError("--detach is not for a manifest, and shows no ranks. Leave one out.")
@@ -123,11 +130,13 @@ class Again:
     def start(self, arguments: Sequence[str]) -> NoReturn:
         """Start the run, and exit with its code."""
         kind = self._run["kind"]
-        if arguments and kind == "manifest":
+        if arguments and (kind == "manifest" or self._is_supervised):
             raise GangflowError(f"A manifest takes no arguments, and is given {arguments[0]}.")
         changed = script_of({**self._given, "command": (), "is_module": False, "roles": (), "specs": ()})
         launch = self._launch
-        if self._given["is_here"]:  # a manifest's file has its own values
+        if self._is_supervised:
+            launch = {**launch, "omits_arguments": False}  # it has none to ask for
+        if self._reads_manifest_here():  # the file has its own values
             launch = {**launch, "masked": [place for place in launch["masked"] if place["path"][0] != "manifest"]}
         launch = recalling.completed(self._run, launch, changed.env, self._ask, self._say)
         overruled = recalling.adopt_settings(self._records, launch)
@@ -139,6 +148,13 @@ class Again:
             if kind == "manifest":
                 raise SystemExit(self._run_manifest(launch, workplace))
             raise SystemExit(self._run_script(launch, workplace, changed, arguments))
+
+    def _reads_manifest_here(self) -> bool:
+        """Whether a manifest is read from its file, and not from the record."""
+        if self._given["is_here"] is not None or not (self._is_supervised and self._is_resumed):
+            return bool(self._given["is_here"])
+        folder = Workplace(self._records, self._launch).own_folder()
+        return bool(folder and os.path.isfile(os.path.join(folder, self._launch["command"][0])))
 
     @contextlib.contextmanager
     def _workplace(self, launch: LaunchRecord, arguments: Sequence[str]) -> Iterator[Workplace]:
@@ -166,7 +182,11 @@ class Again:
         script = recorded_script.as_recorded(self._records, launch, self._is_resumed, arguments)
         script = self._changed(script, changed)
         placed = recorded_script.placed(script, workplace, len(arguments))
-        script_run = run_of(placed, Settings.load(), self._address, self._is_detached)
+        if self._is_supervised:  # whose folders and variables are a container's, wherever this process is
+            placed = placed._replace(output=script.output, checkpoint_dir=script.checkpoint_dir, env=script.env)
+            script_run: ScriptRun | SweepRun = self._supervised_run(launch, placed)
+        else:
+            script_run = run_of(placed, Settings.load(), self._address, self._is_detached)
         script_run.repeated = Repeated(self._records, self._launch, script)
         self._say(*workplace.notices)
         if self._is_detached:
@@ -179,6 +199,26 @@ class Again:
         if workplace.copy:
             self._say(f"The run's files are in {workplace.shown()}.")
         return code
+
+    def _supervised_run(self, launch: LaunchRecord, script: Script) -> ScriptRun:
+        from gangflow.cli import supervise
+
+        has_retries = "retries" in launch["options"] or any(option.name == "retries" for option in self._typed)
+        request = supervise.Request(script.retries if has_retries else None, launch["options"].get("runtime"))
+        with contextlib.ExitStack() as stack:
+            if not self._reads_manifest_here():
+                request = request._replace(source=stack.enter_context(self._stored_manifest(launch)))
+            return supervise.run_of(script, request, Settings.load(), self._address, self._is_detached)
+
+    @contextlib.contextmanager
+    def _stored_manifest(self, launch: LaunchRecord) -> Iterator[str]:
+        """Yield the path of a file with the run's manifest, which only this user can read."""
+        if "manifest" not in launch:
+            raise GangflowError(f"Run {self._records} has not stored its manifest. Go to its folder, and give --here.")
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+            json.dump(launch["manifest"], file)
+            file.flush()
+            yield file.name
 
     def _changed(self, script: Script, changed: Script) -> Script:
         """Return the script with the options that were given now."""
@@ -228,15 +268,12 @@ class Again:
         replace = self._given["replace"] or launch["options"].get("replace", False)
         all_tags = [*tags.read(self._records, self._run), *self._given["tags"]]
         path = workplace.moved(launch["command"][0])
-        if not self._given["is_here"] and "manifest" not in launch:
-            raise GangflowError(f"Run {self._records} has not stored its manifest. Go to its folder, and give --here.")
-        self._say(*workplace.notices)
-        self._has_started = True
-        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:  # which only this user can read
-            json.dump(launch.get("manifest"), file)
-            file.flush()
-            source = path if self._given["is_here"] else file.name
-            runtime = launch["options"].get("runtime") if self._given["is_here"] else None  # else it is in the record
+        with contextlib.ExitStack() as stack:
+            is_here = self._given["is_here"]
+            source = path if is_here else stack.enter_context(self._stored_manifest(launch))
+            runtime = launch["options"].get("runtime") if is_here else None  # else it is in the record
+            self._say(*workplace.notices)
+            self._has_started = True
             return manifest.run(path, specs, all_tags, replace, False, self._address, source, runtime_path=runtime)
 
     def _ask(self, questions: Sequence[Question]) -> list[str]:

@@ -1,7 +1,7 @@
 """`gangflow run`, for a script, a manifest or a flow, and `gangflow check`."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
@@ -14,6 +14,10 @@ from gangflow.exception import GangflowError
 from gangflow.flow.options import parse_arguments, parse_spec
 from gangflow.gang import frameworks
 from gangflow.store.location import locate
+
+if TYPE_CHECKING:
+    from gangflow.runner.script.run import ScriptRun
+    from gangflow.runner.sweep.run import SweepRun
 
 _RENDEZVOUS = "gangflow starts every node, and sets the addresses, ports and ranks. Leave it out"
 _LOGS = "Every rank's output is shown and stored. Choose ranks with --ranks, and read them with `gangflow logs`"
@@ -43,11 +47,13 @@ _EXAMPLES = examples(
     "gangflow run --framework tensorflow --role chief=1 --role ps=2 train.py",
     "gangflow run --sweep lr=0.1,0.01 --max-workers 2 train.py --lr {lr}",
     "gangflow run job.yaml",
+    "gangflow run job.yaml --supervise --spares 1",
     "gangflow run flow.py --alpha 0.1",
 )
 _FRAMEWORK = f"One of {', '.join(frameworks.built_in())}; torch by default."
 _FOR_MANIFESTS = {"command", "specs", "tags", "replace", "runtime", "dry_run", "debug", "datastore", "datastore_root"}
 
+_SET_BY_MANIFESTS = {"nodes", "nproc_per_node", "framework", "roles", "sweep", "max_workers", "is_flow", "keep_warm"}
 _runtime_option = click.option("--runtime", metavar="FILE", help="A file with a TrainJob's runtime.")
 
 
@@ -102,6 +108,7 @@ class _RunCommand(click.Command):
 @click.option("--resume", metavar="RUN", help="Adopt a run whose launcher was lost, or go on from its checkpoints.")
 @click.option("--detach", is_flag=True, help="Run on Kubernetes with no launcher here, and return at once.")
 @click.option("--keep-warm", metavar="DURATION", expose_value=False, callback=keep_warm, help=_KEEP_WARM)
+@click.option("--supervise", is_flag=True, help="Run a manifest's job as a gang in pods, with all that a script has.")
 @click.option("--replace", is_flag=True, help="Replace a manifest's job that is still running.")
 @_runtime_option
 @click.option("--dry-run", is_flag=True, help="Print what would run and be sent, and run nothing.")
@@ -123,16 +130,13 @@ def run_command(context: click.Context, /, **given: Any) -> None:
     settings = Settings.load()
     store = locate(settings, given["datastore"], given["datastore_root"])
     is_manifest = _is_manifest(path) and not given["is_module"]
-    for option in context.command.params:
-        fits = option.name in _FOR_MANIFESTS if is_manifest else option.name not in ("replace", "runtime")
-        if not fits and context.get_parameter_source(str(option.name)) is ParameterSource.COMMANDLINE:
-            raise GangflowError(f"{option.opts[0]} is for a {'script' if is_manifest else 'manifest'}. Leave it out.")
+    _refuse_unfit_options(context, is_manifest, given["supervise"])
+    if is_manifest and more:
+        raise GangflowError(f"A manifest takes no arguments, and {path} is followed by {more[0]}.")
     # A manifest and a script each load only their own code.
-    if is_manifest:
+    if is_manifest and not given["supervise"]:
         from gangflow.cli import manifest
 
-        if more:
-            raise GangflowError(f"A manifest takes no arguments, and {path} is followed by {more[0]}.")
         context.exit(
             manifest.run(
                 path,
@@ -148,14 +152,37 @@ def run_command(context: click.Context, /, **given: Any) -> None:
     from gangflow.cli.running import run_in_terminal
     from gangflow.cli.terminal.display import Terminal
 
+    if given["detach"] and given["shown_ranks"] and not given["dry_run"]:
+        raise GangflowError("--detach shows no output. Give --ranks to `gangflow attach`.")
+    if is_manifest:
+        from gangflow.cli import supervise
+
+        has_retries = context.get_parameter_source("retries") is ParameterSource.COMMANDLINE
+        request = supervise.Request(given["retries"] if has_retries else None, given["runtime"], given["dry_run"])
+        script_run: ScriptRun | SweepRun = supervise.run_of(script_of(given), request, settings, store, given["detach"])
+    else:
+        script_run = script.run_of(script_of(given), settings, store, given["detach"])
     if given["dry_run"]:
-        return script.print_dry_run(script_of(given), settings, store, given["detach"])
+        return script.print_dry_run(script_run, given["detach"])
     if given["detach"]:
-        if given["shown_ranks"]:
-            raise GangflowError("--detach shows no output. Give --ranks to `gangflow attach`.")
-        return script.detached(script_of(given), settings, store, given["quiet"])
-    script_run = script.run_of(script_of(given), settings, store)
+        return script.detached(script_run, given["quiet"])
     context.exit(run_in_terminal(script_run, Terminal(given["quiet"], given["shown_ranks"])))
+
+
+def _refuse_unfit_options(context: click.Context, is_manifest: bool, is_supervised: bool) -> None:
+    for option in context.command.params:
+        name = str(option.name)
+        flag = option.opts[0]
+        if context.get_parameter_source(name) is not ParameterSource.COMMANDLINE:
+            continue
+        if not is_manifest and name in ("replace", "runtime", "supervise"):
+            raise GangflowError(f"{flag} is for a manifest. Leave it out.")
+        if is_manifest and name in _SET_BY_MANIFESTS:
+            raise GangflowError(f"{flag} is for a script. Leave it out.")
+        if is_manifest and not is_supervised and name not in _FOR_MANIFESTS:
+            raise GangflowError(f"{flag} is for a script. Leave it out, or add --supervise.")
+        if is_supervised and name == "replace":
+            raise GangflowError("--supervise starts a gang with a name of its own. Leave out --replace.")
 
 
 def script_of(given: dict[str, Any]) -> Script:

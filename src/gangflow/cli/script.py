@@ -32,19 +32,19 @@ def run_of(
     return ScriptRun(script, settings, address, is_unattended)
 
 
-def detached(script: Script, settings: Settings, address: StoreAddress, quiet: bool) -> None:
+def detached(script_run: "ScriptRun | SweepRun", quiet: bool) -> None:
     from gangflow.cli.deploy import detach_script
 
-    detach_script(run_of(script, settings, address, is_unattended=True), Terminal(quiet))
+    detach_script(script_run, Terminal(quiet))
 
 
-def print_dry_run(script: Script, settings: Settings, store: StoreAddress, detach: bool) -> None:
+def print_dry_run(script_run: "ScriptRun | SweepRun", detach: bool) -> None:
     """Print the objects for Kubernetes, or the command and variables of each local rank."""
-    script_run = run_of(script, settings, store, is_unattended=detach)
     if not isinstance(script_run, ScriptRun):
         from gangflow.cli import sweep  # which only a sweep pays for
 
         return sweep.print_dry_run(script_run.plan, detach)
+    script = script_run.script
     gang = script_run.gang
     for text in script_run.plan.notices:
         click.echo(text, err=True)
@@ -57,7 +57,7 @@ def print_dry_run(script: Script, settings: Settings, store: StoreAddress, detac
 
         print_driver(script_run)
     heading = f"The gang of {script_run.plan.name}. Its command and variables are sent to it later."
-    print_objects(gang, settings, heading)
+    print_objects(gang, script_run.settings, heading)
 
 
 def _print_ranks(script: Script, gang: Gang) -> None:

@@ -99,16 +99,39 @@ class Program(_Program, total=False):
 
     layout: Layout | None
     version: int  # of a script's code, which each `gangflow update` raises
+    keeps_folder: bool  # it runs in its container's working folder, and not in that of the code package
 
 
-class RendezvousSpec(TypedDict):
-    """How a gang's ranks find each other."""
+class ReplicaSpec(TypedDict):
+    """One role of a supervised manifest. Its texts have references, as `gang/replicas.py` describes."""
 
+    replicas: int
+    command: list[str]
+    variables: list[list[str]]  # each name with its text, in order
+    peers: list[int]  # the ranks whose addresses those refer to
+    deciding: int  # how many of its first replicas must succeed for the job to
+    is_server: bool  # it never ends by itself
+
+
+class JobSpec(TypedDict):
+    """A supervised manifest's job."""
+
+    roles: list[ReplicaSpec]  # in the order of ranks
+    defaults: dict[str, str]  # variables to set where they are absent
+
+
+class _RendezvousSpec(TypedDict):
     name: str  # of the framework
     source: str | None  # of one that another package adds
     roles: dict[str, int]  # the nodes of each, in the order of ranks
     awaited: list[str]  # the job ends when the ranks of these roles have
     port: int | None
+
+
+class RendezvousSpec(_RendezvousSpec, total=False):
+    """How a gang's ranks find each other."""
+
+    job: JobSpec  # takes the place of the framework and of `awaited`
 
 
 class _TaskSpec(TypedDict):

@@ -403,9 +403,7 @@ class ScriptOptions(TypedDict):
     digests: dict[str, str]  # of the options that may hold secrets
 
 
-class Source(TypedDict):
-    """Where a script's files are, and the rules that choose them. Relative paths start at `folder`."""
-
+class _Source(TypedDict):
     host: str
     folder: str
     root: str | None  # the folder that pods have a copy of; None for a local run
@@ -417,6 +415,12 @@ class Source(TypedDict):
     imported: list[str]
     requirements: str | None
     packages: str  # a digest of what that file asks for
+
+
+class Source(_Source, total=False):
+    """Where a script's files are, and the rules that choose them. Relative paths start at `folder`."""
+
+    only_included: bool  # a supervised manifest's image has the code
 
 
 class CodeVersion(TypedDict):

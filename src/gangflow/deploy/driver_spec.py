@@ -69,7 +69,10 @@ class DriverSpec:
             raise GangflowError("With no launcher, all steps must share one context and namespace. Give all the same.")
         image = settings.get("DRIVER_IMAGE", kube_values.image, "")
         stand_in = f"gangflow:{importlib.metadata.version('gangflow')}"
-        self.pod = driver_of(pods, plan.pod_of("--with", {"kubernetes": dict(given)}, settings, []), image or stand_in)
+        otherwise = plan.pod_of("--with", {"kubernetes": dict(given)}, settings, [])
+        if "job" in (gangs[0].assignment["framework"] or ()):  # a manifest's volumes and init containers are not for it
+            pods = [dataclasses.replace(pod, pod_overlay=otherwise.pod_overlay) for pod in pods]
+        self.pod = driver_of(pods, otherwise, image or stand_in)
         self.pod = dataclasses.replace(self.pod, service_account=_account_of(settings))
         self._store = store_as_seen_from(Role("main", 1, self.pod), store)
 

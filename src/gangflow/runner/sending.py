@@ -57,6 +57,9 @@ class Sending:
 
 
 def _summary(package: Package) -> str:
+    if not package.choice.folders and not package.file:
+        included = f"by --include {_amount(package.included)}" if package.included else "no files"
+        return f"{included}, as the image has the code."
     text = f"{_what(package.choice, package.file)}: {_amount(package.code)}"
     if package.included:
         text += f", and by --include {_amount(package.included)}"

@@ -15,6 +15,7 @@ from gangflow.core.debug import ignoring
 from gangflow.core.gang import is_watched_for_hangs
 from gangflow.core.location import PROBE_COPY
 from gangflow.exception import StoreError
+from gangflow.gang import replicas
 from gangflow.gang.agent.config import STACKS_SIGNAL
 from gangflow.gang.forkserver.late_notes import VARIABLE
 from gangflow.gang.protocol import ScriptWork
@@ -108,8 +109,8 @@ class Script:
 
     def _execute(self) -> int:
         """Run the command, and return its exit code. This process outlives it, whatever signals the agent sends."""
-        command = _command(self._work, self._agent.attempt_spec["folder"])
-        variables = _with_hook(dict(os.environ), self._agent.attempt_spec["folder"])
+        command, variables = self._command_and_variables()
+        variables = _with_hook(variables, self._agent.attempt_spec["folder"])
         signals: list[int] = []
         for number in (signal.SIGTERM, signal.SIGALRM):
             signal.signal(number, lambda number, _: signals.append(number))
@@ -125,6 +126,13 @@ class Script:
         if signal.SIGTERM in signals:
             process.terminate()
         return process.wait()
+
+    def _command_and_variables(self) -> tuple[list[str], dict[str, str]]:
+        attempt = self._agent.attempt_spec
+        rendezvous = attempt["task_spec"]["framework"]
+        if rendezvous and "job" in rendezvous:
+            return replicas.container(rendezvous["job"], attempt["rank"], os.environ)
+        return _command(self._work, attempt["folder"]), dict(os.environ)
 
     def _ask_for_stacks(self) -> None:
         """Signal each Python of the command that still holds its lock.

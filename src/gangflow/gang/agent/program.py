@@ -28,7 +28,9 @@ class CodeFolder:
         self.generation = 0  # as `provide` returned it last
 
     def working_folder(self, program: Program) -> str | None:
-        """Return the working folder that the program names, or None if the task runs in the launcher's."""
+        """Return the working folder that the program names, or None if the task runs in its agent's."""
+        if program.get("keeps_folder"):
+            return None
         layout = program.get("layout")
         if layout:
             return os.path.normpath(os.path.join(layout["root"], layout["folder"]))

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from gangflow.core.addresses import host_and_port
 from gangflow.core.gang import WORKER, RendezvousSpec
 from gangflow.exception import GangflowError, nearest
+from gangflow.gang import replicas
 
 ENTRY_POINTS = "gangflow.frameworks"
 
@@ -88,12 +89,17 @@ def wiring(name: str, asked: Mapping[str, int], port: int | None = None) -> Rend
 
 def variables(rendezvous: RendezvousSpec, member: Member) -> tuple[dict[str, str], dict[str, str]]:
     """Return a rank's variables: those to set, and those to set where absent."""
+    if "job" in rendezvous:
+        own = replicas.environment(rendezvous["job"], member.rank, member.addresses, member.ports[0])
+        return own, defaults(rendezvous, member)
     module = _load(rendezvous["name"], rendezvous["source"])
     return _as_text(module.environment(member)), defaults(rendezvous, member)
 
 
 def defaults(rendezvous: RendezvousSpec, member: Member) -> dict[str, str]:
     """Return the variables to set for a rank where they are absent."""
+    if "job" in rendezvous:
+        return rendezvous["job"]["defaults"]
     module = _load(rendezvous["name"], rendezvous["source"])
     return _as_text(module.defaults(member)) if hasattr(module, "defaults") else {}
 

@@ -3,6 +3,8 @@
 from gangflow.core.addresses import bracketed
 from gangflow.gang.frameworks import Member
 
+DEFAULTS = {"JAX_ENABLE_PREEMPTION_SERVICE": "false"}  # it swallows SIGTERM, so each stop would take the whole grace
+
 
 def coordination(address: str, port: int, size: int, rank: int) -> dict[str, object]:
     host = bracketed(address)  # scripts for a JAXJob join it to the port with a colon
@@ -17,4 +19,4 @@ def environment(member: Member) -> dict[str, object]:
 
 
 def defaults(member: Member) -> dict[str, object]:
-    return {"JAX_ENABLE_PREEMPTION_SERVICE": "false"}  # it swallows SIGTERM, so each stop would take the whole grace
+    return dict(DEFAULTS)

@@ -27,7 +27,7 @@ from gangflow.core.events import Rank
 from gangflow.core.gang import TaskSpec
 from gangflow.core.records import Placed, Verdict
 from gangflow.exception import GangflowError, StoreError
-from gangflow.gang import barrier, policy, protocol
+from gangflow.gang import barrier, policy, protocol, replicas
 from gangflow.gang.leader.alerts import Alerts
 from gangflow.gang.leader.channel import Channel
 from gangflow.gang.leader.debugging import Debugging
@@ -153,7 +153,7 @@ class Attempt:
                 self._ranks.advance(rank, RankState.READY)
             case "saving":
                 self._ranks.advance(rank, RankState.SAVING)
-                self._dismiss_servers()
+                self._dismiss_others()
             case "lingering":
                 self._ranks.advance(rank, RankState.LINGERING)
                 self._say_waiting(
@@ -172,7 +172,7 @@ class Attempt:
             case "sample":
                 self._stalls.on_sample(rank.number, report)
             case "failed":
-                self._ranks.fail(rank, report["cause"])
+                self._on_failure(rank, report["cause"])
             case "done":
                 self._on_done(rank, report)
             case _:
@@ -224,6 +224,11 @@ class Attempt:
         else:
             self._timer.note_checkpoint(report["digest"], rank.number)
 
+    def _on_failure(self, rank: RankRun, cause: Cause) -> None:
+        if rank.state is RankState.DISMISSED and not rank.is_server and not cause.get("late"):
+            self._say_alert(f"Rank {rank.number} has failed after the job's success: {cause['message']}")
+        self._ranks.fail(rank, cause)
+
     def _on_done(self, rank: RankRun, done: protocol.Done) -> None:
         self._ranks.advance(rank, RankState.ENDED)
         self._stalls.progress.note_end(rank.number)
@@ -236,17 +241,27 @@ class Attempt:
         if self._cutter:
             self._cutter.note_done(rank.number)
 
-    def _dismiss_servers(self) -> None:
-        """Stop the ranks that never end by themselves, once the code of all others has returned."""
-        if not self._ranks.servers or self._ranks.failed:
+    def _dismiss_others(self) -> None:
+        """Once the code of the ranks that decide has returned, stop the servers, and let the rest finish."""
+        if not self._ranks.dismissible or self._ranks.failed:
             return
         returned = (RankState.SAVING, RankState.LINGERING, RankState.ENDED)
-        if not all(rank.is_server or rank.state in returned for rank in self._ranks):
+        if not all(not rank.decides or rank.state in returned for rank in self._ranks):
             return
-        for server in self._ranks.servers:
-            if server.state not in (RankState.DISMISSED, RankState.ENDED):
-                self._ranks.advance(server, RankState.DISMISSED)
-                server.slot.connection.send({"op": "stop"})
+        for rank in self._ranks.dismissible:
+            if rank.state in (RankState.DISMISSED, RankState.ENDED):
+                continue
+            self._ranks.advance(rank, RankState.DISMISSED)
+            if rank.is_server:
+                rank.slot.connection.send({"op": "stop"})
+            else:
+                asyncio.get_running_loop().call_later(replicas.FINISHING_SECONDS, self._stop_unfinished, rank)
+
+    def _stop_unfinished(self, rank: RankRun) -> None:
+        if not rank.has_ended and not self._is_stopping:
+            seconds = replicas.FINISHING_SECONDS
+            self._say_alert(f"Rank {rank.number} is stopped, as it still runs {seconds:g} s after the job's success.")
+            rank.slot.connection.send({"op": "stop"})
 
     # The steps of an attempt.
 

@@ -9,6 +9,7 @@ from gangflow.core.causes import Cause
 from gangflow.core.events import Rank
 from gangflow.core.gang import TaskSpec, roles_by_rank
 from gangflow.core.records import RankUsage, Result
+from gangflow.gang import replicas
 from gangflow.gang.leader.membership import Slot
 
 
@@ -20,7 +21,7 @@ class RankState(enum.Enum):
     RUNNING = enum.auto()
     SAVING = enum.auto()  # its code has returned
     LINGERING = enum.auto()  # it has a result, and something keeps its process running
-    DISMISSED = enum.auto()  # a server that was told to stop, as the others have done the work; it can no longer fail
+    DISMISSED = enum.auto()  # the ranks that decide have done the work, so it is stopped and can no longer fail
     ENDED = enum.auto()  # no process of it is left, or its agent is gone
 
 
@@ -41,6 +42,7 @@ class RankRun:
     slot: Slot
     role: str
     is_server: bool  # it never ends by itself
+    decides: bool  # the attempt succeeds only if it does
     state: RankState = RankState.LOADING
     cause: Cause | None = None
     is_cause_guessed: bool = False  # its agent was lost, and the launcher may know why
@@ -71,18 +73,27 @@ class RankRun:
         return "stopping" if is_stopping else self.alert or _SHOWN[self.state]
 
 
+def _rank(task_spec: TaskSpec, number: int, slot: Slot, role: str) -> RankRun:
+    rendezvous = task_spec["framework"]
+    if rendezvous and "job" in rendezvous:
+        replica = replicas.replica_of(rendezvous["job"], number)
+        return RankRun(number, slot, role, replica.spec["is_server"], replica.decides)
+    is_awaited = not rendezvous or role in rendezvous["awaited"]
+    return RankRun(number, slot, role, not is_awaited, is_awaited)
+
+
 class Ranks:
     """All ranks of an attempt. Their states and causes change only through its methods."""
 
     def __init__(self, task_spec: TaskSpec, slots: list[Slot]) -> None:
         """`slots` is by rank."""
         roles = roles_by_rank(task_spec)
-        awaited = task_spec["framework"]["awaited"] if task_spec["framework"] else roles
-        self._ranks = [RankRun(rank, slot, roles[rank], roles[rank] not in awaited) for rank, slot in enumerate(slots)]
+        self._ranks = [_rank(task_spec, number, slot, roles[number]) for number, slot in enumerate(slots)]
         self._by_slot = {rank.slot: rank for rank in self._ranks}
         self._counts = dict.fromkeys(RankState, 0)  # or each message of a large gang would cost a pass over it
         self._counts[RankState.LOADING] = len(slots)
         self.servers = [rank for rank in self._ranks if rank.is_server]
+        self.dismissible = [rank for rank in self._ranks if not rank.decides]
         self.failed: list[RankRun] = []  # in the order in which the leader heard of it
 
     def __getitem__(self, number: int) -> RankRun:

@@ -15,8 +15,8 @@ from gangflow.runner.record import SETTINGS, SETTINGS_OF_PODS
 from gangflow.store.commands import store_options
 from gangflow.store.runs import RunRecords
 
-_NUMBERED = "GANGFLOW_MASKED_"
-_ARGUMENTS = f"{_NUMBERED}ARGUMENTS"
+MASKED_PREFIX = "GANGFLOW_MASKED_"
+_ARGUMENTS = f"{MASKED_PREFIX}ARGUMENTS"
 # This machine's values of these hold. A failure's advice says to raise the first two, and --keep-warm sets the last.
 _OWN = ("DISRUPTIONS", "STALL_TIMEOUT", "KUBERNETES_KEEP_WARM")
 
@@ -80,7 +80,7 @@ def completed(
         say(f"These were not stored, and have the present values of your variables: {', '.join(dict.fromkeys(taken))}.")
     hidden = [it.variable for it in masks.values() if masking.names_a_credential(it.variable)]
     os.environ.update({name: answers[name] for name in (*(it.variable for it in secrets), *hidden)})
-    for name in [name for name in os.environ if name.startswith(_NUMBERED)]:
+    for name in [name for name in os.environ if name.startswith(MASKED_PREFIX)]:
         del os.environ[name]  # no task is to inherit it
     whole = masking.filled(launch, lambda place: answers[masks[_key(place)].variable])
     try:
@@ -96,7 +96,7 @@ def _key(place: Masked) -> str:
 
 def _question(place: Masked, launch: LaunchRecord) -> Question:
     unnamed = [each for each in launch["masked"] if not each["variable"]]
-    return Question(place["label"], place["variable"] or f"{_NUMBERED}{unnamed.index(place) + 1}")
+    return Question(place["label"], place["variable"] or f"{MASKED_PREFIX}{unnamed.index(place) + 1}")
 
 
 def adopt_settings(records: RunRecords, launch: LaunchRecord) -> list[str]:

@@ -14,10 +14,11 @@ from gangflow.store.runs import RunRecords
 
 def as_recorded(records: RunRecords, launch: LaunchRecord, is_resumed: bool, arguments: Sequence[str]) -> Script:
     """Return the script with the paths of the run's machine. `launch` has no masks left."""
-    unknown = sorted(launch["options"].keys() - Script._fields)
+    options = {name: value for name, value in launch["options"].items() if name not in ("supervise", "runtime")}
+    unknown = sorted(options.keys() - Script._fields)
     if unknown:
         raise GangflowError(f"Run {records} has the option {unknown[0]}, which this gangflow lacks. Upgrade gangflow.")
-    script = Script([*launch["command"], *arguments], **launch["options"])
+    script = Script([*launch["command"], *arguments], **options)
     script = script._replace(tags=tags.read(records, records.run()))
     if script.sweep:  # whose name and --from are those of its combinations
         return script._replace(resume=str(records) if is_resumed else None)

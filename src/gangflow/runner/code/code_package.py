@@ -39,6 +39,7 @@ class Request(NamedTuple):
     imported: Sequence[str] = ()  # the paths of editable installs and of PYTHONPATH
     suffixes: Sequence[str] | None = None  # a flow's; outside a repository, only files with these endings are sent
     is_local: bool = False
+    only_included: bool = False  # the image has the code
 
 
 class Choice(NamedTuple):
@@ -142,6 +143,9 @@ def only_the_file(request: Request) -> Package:
 
 def _choices(file: str | None, request: Request) -> Iterator[Choice]:
     """Yield the sets of folders to try, the widest first."""
+    if request.only_included:
+        yield Choice(_outermost(frozenset(map(Path, request.projects))))
+        return
     here = Path.cwd()
     copy = copies.around(here)
     if copy:

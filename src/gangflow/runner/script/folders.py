@@ -32,7 +32,7 @@ class ScriptFolders:
         self.origin: RunRecords | None = None
         self._folders: dict[str, Folder] = {CHECKPOINTS: {"name": CHECKPOINTS, "is_output": False}}
         for path in _listed(script.output):
-            self.outputs[self._add("--output", path, is_output=True)] = path
+            self.outputs[self._add("--output", path, is_output=True)] = self._here(path)
         for path in _listed(script.checkpoint_dir):
             self._add("--checkpoint-dir", path, is_output=False)
         if script.resume and script.from_run:
@@ -121,16 +121,23 @@ class ScriptFolders:
         if not path or "\0" in path:
             raise GangflowError(f"{option} takes the path of a folder, as in {option} out.")
         is_here = is_output or not self.is_code_shipped
-        if is_here and os.path.lexists(path) and not os.path.isdir(path):
+        if is_here and os.path.lexists(self._here(path)) and not os.path.isdir(self._here(path)):
             raise GangflowError(f"{option} {path} is a file. Name a folder.")
-        name = os.path.normpath(path)
-        if os.path.relpath(path).split(os.sep)[0] != os.pardir:
-            name = os.path.relpath(path)
+        name = self._name(path)
         if name == "/" or name.partition("/")[0] == CHECKPOINTS:
             raise GangflowError(f"{option} cannot be {path}. Name a folder of the script's own, such as out.")
         self._folders.setdefault(name, {"name": name, "is_output": is_output})
         self.paths.append(path)
         return name
+
+    def _name(self, path: str) -> str:
+        """Return a folder's path as its ranks have it, which is relative if it lies in the working folder."""
+        is_outside = os.path.relpath(path).split(os.sep)[0] == os.pardir
+        return os.path.normpath(path) if is_outside else os.path.relpath(path)
+
+    def _here(self, path: str) -> str:
+        """Return a folder's path on this machine."""
+        return path
 
     def _claims(self) -> list[str]:
         """Return the paths at which every role mounts the same part of the same claim."""

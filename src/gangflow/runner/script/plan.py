@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from gangflow.core import debug, values
 from gangflow.core.events import Emit
-from gangflow.core.gang import MAX_RANKS, WORKER, Gang, Layout, Packages, Role, StoreAddress, TaskSpec
+from gangflow.core.gang import MAX_RANKS, WORKER, Gang, Layout, Packages, RendezvousSpec, Role, StoreAddress, TaskSpec
 from gangflow.core.records import ResourceRequest, Run
 from gangflow.core.script import Script
 from gangflow.core.settings import Settings
@@ -63,7 +63,7 @@ class ScriptPlan:
             self._nodes = self._within_local_gpus(*self._nodes)
         self._spares = _parsed("--spares", values.count, script.spares)
         asked = self._asked()
-        self._wiring = frameworks.wiring(script.framework, {name: nodes for name, (nodes, _) in asked.items()})
+        self._wiring = self._rendezvous({name: nodes for name, (nodes, _) in asked.items()})
         self.roles = tuple(
             self._role(name, nodes, asked[name][1] if name in asked else {})
             for name, nodes in self._wiring["roles"].items()
@@ -91,7 +91,7 @@ class ScriptPlan:
         if script.requirements:
             self.packages, self._projects = with_projects(from_requirements(Path(script.requirements)))
         self.project_folders = [project.folder for project in self._projects.projects]
-        self.folders = ScriptFolders(script, self.roles)
+        self.folders = self._folders()
 
     @property
     def _is_elastic(self) -> bool:
@@ -169,6 +169,12 @@ class ScriptPlan:
 
     def _program(self) -> tuple[list[str], bool, Path | None]:
         return _command(self._script)
+
+    def _rendezvous(self, roles: dict[str, int]) -> RendezvousSpec:
+        return frameworks.wiring(self._script.framework, roles)
+
+    def _folders(self) -> ScriptFolders:
+        return ScriptFolders(self._script, self.roles)
 
     def _command_in_pods(self, layout: Layout | None) -> list[str]:
         """Return the command for pods. The absolute paths of the script and of --include are rewritten."""

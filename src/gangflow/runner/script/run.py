@@ -10,7 +10,7 @@ from gangflow.core import debug
 from gangflow.core.events import Event
 from gangflow.core.folders import describe
 from gangflow.core.gang import Gang, StoreAddress
-from gangflow.core.records import End
+from gangflow.core.records import End, LaunchRecord
 from gangflow.core.script import Script
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError, StoreError
@@ -73,7 +73,7 @@ class ScriptRun:
         """Settle `--resume`, and store the first state of the folders, the code and the locks of packages."""
         plan = self.plan
         sending = None if self.run["local"] else self.sending()
-        started = Recorder(self.settings, plan.file, not self.run["local"], self.script).of_script(self.script)
+        started = self._launch_record()
         started["mode"] = "detached" if self._is_unattended else "attached"
         if self.repeated:
             self.repeated.keep_masks(started)
@@ -128,6 +128,9 @@ class ScriptRun:
 
         samples = [] if self.run["local"] else [self.gang]
         return await launch.run(samples, self.notices, work)
+
+    def _launch_record(self) -> LaunchRecord:
+        return Recorder(self.settings, self.plan.file, not self.run["local"], self.script).of_script(self.script)
 
     def _plan(self) -> ScriptPlan:
         return ScriptPlan(self.script, self.settings)

@@ -36,6 +36,8 @@ def record(
         "requirements": script.requirements and os.fspath(script.requirements),
         "packages": digest_of(plan.packages, records),
     }
+    if plan.request().only_included:
+        source["only_included"] = True
     if not sending:
         started["code"] = store_small_copy(records.store, request_of(source), os.environ.get("PYTHONPATH", ""))
     code = started["code"]
@@ -71,6 +73,7 @@ def request_of(source: Source) -> Request:
         projects=source["projects"],
         imported=source["imported"],
         is_local=is_local,
+        only_included=source.get("only_included", False),
     )
 
 

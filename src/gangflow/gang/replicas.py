@@ -1,0 +1,73 @@
+"""Gives each rank of a supervised manifest the variables and the command of one of the job's replicas.
+
+A pod's own variables are fixed, but its rank and its peers' addresses change from one attempt to the next. The launcher
+therefore writes all that depends on those with references, in Kubernetes' form `$(NAME)`, to the variables named here.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gangflow.core.addresses import bracketed
+from gangflow.core.gang import JobSpec, ReplicaSpec
+
+INDEX = "GANGFLOW_REPLICA_INDEX"  # within its role
+RANK = "GANGFLOW_REPLICA_RANK"
+COUNT = "GANGFLOW_REPLICAS"
+PORT = "GANGFLOW_REPLICA_PORT"  # free at rank 0, and new for each attempt
+HOST = "GANGFLOW_REPLICA_HOST_"  # and a rank
+REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+FINISHING_SECONDS = 300.0  # that a job's other workers get, once those that decide it have succeeded
+
+
+class Replica(NamedTuple):
+    """A rank's place in its job."""
+
+    spec: ReplicaSpec
+    number: int  # within its role
+
+    @property
+    def decides(self) -> bool:
+        return self.number < self.spec["deciding"]
+
+
+def replica_of(job: JobSpec, rank: int) -> Replica:
+    for spec in job["roles"][:-1]:
+        if rank < spec["replicas"]:
+            return Replica(spec, rank)
+        rank -= spec["replicas"]
+    return Replica(job["roles"][-1], rank)
+
+
+def environment(job: JobSpec, rank: int, addresses: list[str], port: int) -> dict[str, str]:
+    """Return a rank's variables, but for those that refer to the pod's own, which `container` adds."""
+    replica = replica_of(job, rank)
+    variables = {INDEX: str(replica.number), RANK: str(rank), COUNT: str(len(addresses)), PORT: str(port)}
+    variables |= {f"{HOST}{peer}": addresses[peer] for peer in replica.spec["peers"] if peer < len(addresses)}
+    for name, text in replica.spec["variables"]:
+        if all(each in variables for each in REFERENCE.findall(text) if each):
+            variables[name] = expanded(text, variables)
+    return variables
+
+
+def container(job: JobSpec, rank: int, inherited: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """Return a rank's command, and all of its variables."""
+    spec = replica_of(job, rank).spec
+    variables = dict(inherited)
+    for name, text in spec["variables"]:
+        variables[name] = expanded(text, variables)
+    return [expanded(word, variables) for word in spec["command"]], variables
+
+
+def expanded(text: str, variables: Mapping[str, str]) -> str:
+    """Expand a text as the kubelet does: `$$` is a dollar sign, and a reference to an unknown name stays."""
+
+    def value(found: re.Match[str]) -> str:
+        name = found[1]
+        if name is None:
+            return "$"
+        has_port = name.startswith(HOST) and text.startswith(":", found.end())
+        known = variables.get(name, found[0])
+        return bracketed(known) if has_port else known
+
+    return REFERENCE.sub(value, text)
