@@ -11,7 +11,6 @@ from typing import NamedTuple
 from gangflow.core.aio import Background, all_of, first_of
 from gangflow.core.debug import ignoring
 from gangflow.exception import GangflowError
-from gangflow.kube import rbac
 from gangflow.kube.api import JOBSETS, Api, kubectl
 from gangflow.kube.config import connect
 from gangflow.manifests.kind import Network
@@ -91,7 +90,8 @@ class Operator:
         denied = [f"{verb} {it.target}" for verb, it in needed if not await api.may(verb, it.resource, it.subresource)]
         everywhere = self._new_api()
         everywhere.namespace = ""
-        denied += await rbac.missing(everywhere, self._scope.cluster_permissions())
+        needed = [(verb, permission) for permission in self._scope.cluster_permissions() for verb in permission.verbs]
+        denied += [f"{verb} {it.target}" for verb, it in needed if not await everywhere.may(verb, it.resource)]
         if denied:
             raise GangflowError(
                 f"In {where} the operator may not: {', '.join(dict.fromkeys(denied))}. `gangflow operator manifests` "
