@@ -10,7 +10,7 @@ import yaml
 
 from support import cluster as clusters
 from support.manifests import container, save, template
-from support.project import NO_METADATA
+from support.project import NO_METADATA, eventually
 from support.trainjobs import running, runtime, step, trainjob
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "manifests" / "trainjob.yaml"
@@ -28,6 +28,8 @@ def test_the_example_trains_with_torchrun(project, on):
     job = yaml.safe_load(EXAMPLE.read_text())
     env = [{"name": name, "value": value} for name, value in NO_METADATA.items()]
     job["spec"]["trainer"] |= {"image": clusters.TORCH_IMAGE or "unused", "numNodes": 2, "env": env}
+    if on == "kubernetes":  # the image has torch's modules, but not its commands
+        job["spec"]["trainer"]["command"][:1] = ["python3", "-m", "torch.distributed.run"]
     path = {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
     done = project.tool("run", save(project, job), *["--with", on] * (on == "kubernetes"), env=path)
     assert "uses the ClusterTrainingRuntime torch-distributed that is built into gangflow" in done.stderr
@@ -76,3 +78,22 @@ def test_the_deadline_holds_on_a_laptop_which_ignores_the_queue_and_the_pod_grou
     save(project, job, runtime(podGroupPolicy={"volcano": {}}, jobset={"ttlSecondsAfterFinished": 9}))
     assert "suspend, podGroupPolicy, ttlSecondsAfterFinished" in project.tool("run", "job.yaml", code=1).stderr
     assert project.why()["cause"]["kind"] == "timeout" and not project.processes()
+
+
+def test_on_a_cluster_with_no_operator_it_can_be_stopped_and_its_deadline_holds(project, cluster):
+    cluster.become("--clusterrole=edit")
+    arguments = "job.yaml", "--with", "kubernetes"
+    trainer = running("say('working'); time.sleep(600)")
+    save(project, trainjob(trainer=trainer), runtime(podGroupPolicy={"volcano": {}}))
+    assert "has a podGroupPolicy, but the cluster does not serve" in project.launch(*arguments).wait(1).stderr
+    save(project, trainjob("jax-distributed", trainer=trainer))
+    run = project.launch(*arguments)
+    run.wait_for("working")
+    project.tool("stop", "job")
+    run.wait(None)
+    assert not cluster.get("pods,jobs,services")
+
+    save(project, trainjob("jax-distributed", trainer=trainer, activeDeadlineSeconds=2))
+    project.launch(*arguments).wait(1)
+    assert project.why()["cause"]["kind"] == "timeout"
+    eventually(lambda: not cluster.get("pods,jobs"))

@@ -145,6 +145,7 @@ def test_an_initializer_gets_its_uri_and_secret_and_every_pod_joins_the_group():
         (trainjob(kind="Runtime"), "spec.runtimeRef.kind: 'Runtime' is not allowed"),
         (trainjob(runtimePatches=[patch({"hostNetwork": True})]), "hostNetwork: there is no such field"),
         (trainjob(runtimePatches=[patch({"containers": [{"name": "node", "env": [{"name": "A"}]}]})]), "trainer.env"),
+        (runtime(name="Mine"), "metadata.name: it is 'Mine'"),
         (runtime(mlPolicy={"mpi": {}}), "does not support the MPI policy"),
         (runtime(mlPolicy={"flux": {}}), "does not support the Flux policy"),
         (runtime(mlPolicy={"torch": {"numProcPerNode": "auto"}}), "Set spec.trainer.numProcPerNode"),

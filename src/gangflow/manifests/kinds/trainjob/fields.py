@@ -34,7 +34,7 @@ POLICIES = ("torch", "jax", "xgboost")
 PORT = 29500
 
 _DOMAIN = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
-_NAME = matching(_DOMAIN, 253, "lower-case letters, digits, '-' and '.'")
+RUNTIME_NAME = matching(_DOMAIN, 253, "lower-case letters, digits, '-' and '.'")
 _WORDS = list_of(text(maxLength=2**20), maxItems=128)
 _ENV = list_of(CONTAINER["properties"]["env"]["items"] | {"title": "EnvVar"}, "name", maxItems=128)
 _MARKS = partial({"labels": map_of(text()), "annotations": map_of(text())}, title="ObjectMeta")
@@ -86,7 +86,7 @@ REMOVED = {
 SPEC = record(
     {
         "runtimeRef": record(
-            {"name": _NAME, "kind": text(default=CLUSTER_RUNTIME), "apiGroup": text(default=GROUP)}, "name"
+            {"name": RUNTIME_NAME, "kind": text(default=CLUSTER_RUNTIME), "apiGroup": text(default=GROUP)}, "name"
         ),
         "trainer": record(
             {

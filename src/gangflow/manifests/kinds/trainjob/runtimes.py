@@ -35,7 +35,9 @@ class RuntimeKind:
 
     @functools.cached_property
     def schema(self) -> Schema:
-        metadata = schema.partial(schema.METADATA["properties"], "name", title="ObjectMeta")
+        metadata = schema.partial(
+            schema.METADATA["properties"] | {"name": fields.RUNTIME_NAME}, "name", title="ObjectMeta"
+        )
         parts = {"apiVersion": schema.text(), "kind": schema.text(), "metadata": metadata, "spec": fields.RUNTIME_SPEC}
         return schema.record(parts, "metadata", "spec")
 
