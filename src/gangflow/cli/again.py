@@ -274,7 +274,16 @@ class Again:
             runtime = launch["options"].get("runtime") if is_here else None  # else it is in the record
             self._say(*workplace.notices)
             self._has_started = True
-            return manifest.run(path, specs, all_tags, replace, False, self._address, source, runtime_path=runtime)
+            return manifest.run(
+                path,
+                specs,
+                all_tags,
+                replace,
+                False,
+                self._address,
+                source,
+                runtime_path=runtime and workplace.moved(runtime),
+            )
 
     def _ask(self, questions: Sequence[Question]) -> list[str]:
         records = self._records

@@ -220,9 +220,18 @@ class ClusterRunner(ManifestRunner):
         if stored or (item["kind"], name_of(item)) in shared:
             return
         holder = await actions.read(self.api, item)
-        going = set(map(uid_of, self._predecessors))
-        if holder and not is_terminating(holder) and not going & {uid_of(holder), *actions.owners_of(holder)}:
+        if holder and not is_terminating(holder) and not await self._goes_with_predecessor(holder):
             raise ApiError(409, "one of that name exists, and is not this job's. Give the job another name.")
+
+    async def _goes_with_predecessor(self, item: Object) -> bool:
+        going = set(map(uid_of, self._predecessors))
+        if going & {uid_of(item), *actions.owners_of(item)}:
+            return True
+        for owner in item["metadata"].get("ownerReferences", ()):
+            if going and owner["kind"] == "JobSet":  # which an operator has made for a TrainJob
+                jobset = await roots.read(self.api, owner | {"metadata": item["metadata"] | {"name": owner["name"]}})
+                return bool(jobset and going & actions.owners_of(jobset))
+        return False
 
     async def _follow(self, follower: Follower) -> None:
         await self.changes.until(lambda: follower.is_deleted or follower.has_started)
