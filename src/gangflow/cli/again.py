@@ -272,18 +272,10 @@ class Again:
             is_here = self._given["is_here"]
             source = path if is_here else stack.enter_context(self._stored_manifest(launch))
             runtime = launch["options"].get("runtime") if is_here else None  # else it is in the record
+            runtime = runtime and workplace.moved(runtime)
             self._say(*workplace.notices)
             self._has_started = True
-            return manifest.run(
-                path,
-                specs,
-                all_tags,
-                replace,
-                False,
-                self._address,
-                source,
-                runtime_path=runtime and workplace.moved(runtime),
-            )
+            return manifest.run(path, specs, all_tags, replace, False, self._address, source, runtime_path=runtime)
 
     def _ask(self, questions: Sequence[Question]) -> list[str]:
         records = self._records
