@@ -10,6 +10,7 @@ from gangflow.cli import supervise
 from gangflow.core import masking
 from gangflow.core.script import Script
 from gangflow.core.settings import Settings
+from gangflow.deploy.driver_spec import DriverSpec
 from gangflow.exception import GangflowError
 from gangflow.gang import barrier, replicas
 from gangflow.gang.backends.kubernetes.render import NEVER_RUN, jobs_of, render
@@ -198,6 +199,13 @@ def test_retries_default_to_the_jobs_own_limit(job, given, retries):
     assert run_of(job, retries=given).gang.assignment["policy"]["retries"] == retries
 
 
+def test_a_driver_gets_nothing_of_the_templates():
+    job = pytorch(pod={"initContainers": [container(name="fetch")]})
+    run = run_of(job, kubernetes={"store_claim": "runs"})
+    driver = DriverSpec.of_script(run, is_dry_run=True, warn=print)
+    assert "spec" in run.gang.roles[0].pod.pod_overlay and "spec" not in driver.pod.pod_overlay
+
+
 def test_an_elastic_job_is_an_elastic_gang():
     run = run_of(pytorch(roles={"Worker": 3}, spec={"elasticPolicy": {"minReplicas": 2, "maxReplicas": 4}}))
     assert run.gang.assignment["elastic"] == [2, 3]
@@ -211,6 +219,7 @@ def test_an_elastic_job_is_an_elastic_gang():
         (pytorch(command=None), {}, r"Master.template.spec.containers\[0\].command: it is missing"),
         (pytorch(livenessProbe={"exec": {"command": ["true"]}}), {}, "livenessProbe"),
         (pytorch(pod={"hostname": "a"}), {}, "spec.hostname"),
+        (pytorch() | {"metadata": {"name": "job", "finalizers": ["a.b/c"]}}, {}, "metadata.finalizers"),
         (pytorch(container(name="main")), {}, r"containers\[1\].name"),
         (pytorch(workingDir="/gangflow/work"), {}, "workingDir"),
         (pytorch(args=["ping job-worker-$i"]), {}, "args: it puts a replica's host name together"),

@@ -233,6 +233,9 @@ def _job_of(manifest: Manifest) -> Job:
     kind = manifest.kind
     message = "only the job is run. Create this with kubectl, and remove it from the file."
     manifest.refuse(Problem(other, message) for other in manifest.others)
+    message = "a gang belongs to its run, which removes it. Remove this."
+    kept = [name for name in ("ownerReferences", "finalizers") if written["metadata"].get(name)]
+    manifest.refuse(Problem(f"metadata.{name}", message) for name in kept)
     manager = kind.manager_path(written)
     if manager:
         manifest.refuse([Problem(".".join(manager), "gangflow runs a supervised job itself. Remove this.")])

@@ -12,7 +12,7 @@ from typing import Any
 
 from gangflow.core.gang import ReplicaSpec
 from gangflow.gang import replicas
-from gangflow.kube.objects import Object, dig
+from gangflow.kube.objects import MANAGED_BY, Object, dig, labels_of
 from gangflow.manifests.schema import Problem, join
 from gangflow.manifests.supervise.job import Job, JobRole, reference
 
@@ -21,6 +21,7 @@ _OURS = "/gangflow"
 _WORD = re.compile(r"(?:(?<=//)|(?<![\w./-]))[a-z][a-z0-9.-]*[a-z0-9](?![\w-])")
 _MARK = re.compile(r"metadata\.(?:labels|annotations)\['(.*)'\]")
 _OF_CONTROLLERS = ("training.kubeflow.org/", "jobset.sigs.k8s.io/")
+_OF_GANGS = ("app.kubernetes.io/name", "app.kubernetes.io/part-of", MANAGED_BY)  # labels that a gang sets itself
 _PROBES = ("livenessProbe", "readinessProbe", "startupProbe")
 _APPARMOR = "container.apparmor.security.beta.kubernetes.io/"
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
@@ -106,6 +107,9 @@ class Template:
         for name in ("hostname", "subdomain", "setHostnameAsFQDN"):
             if spec.get(name):
                 self._refuse(f"{path}.{name}", "a gang's pods find their leader by names of their own. Remove this.")
+        if dig(self.pod, "metadata", "finalizers"):
+            message = "the gang could not remove its pods. Remove this."
+            self._refuse(f"{self._role.path}.metadata.finalizers", message)
         for part in ("containers", "initContainers"):
             for number, each in enumerate(spec.get(part, ())):
                 if each["name"] == MAIN and each is not self.main:
@@ -168,6 +172,11 @@ class Template:
         """Give the pod those of the controller's labels that its rules for placement name, where they can be true."""
         spec = self.pod["spec"]
         rules = json.dumps([spec.get("affinity"), spec.get("topologySpreadConstraints")])
+        for key in (key for key in _OF_GANGS if key in labels_of(self.pod)):
+            self.notices.append(f"The label {key} gets gangflow's value, and not the template's.")
+            if json.dumps(key) in rules:
+                message = "a gang sets this label itself, so the pod's rules for placement would miss. Use another."
+                self._refuse(join(f"{self._role.path}.metadata.labels", key), message)
         self._labels = {
             key: value
             for key, value in self._role.marks.items()

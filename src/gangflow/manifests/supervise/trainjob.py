@@ -24,7 +24,11 @@ def read(job: Object, runtime: Object) -> Job:
     path = f"{where}.template.spec.replicatedJobs[{spec['replicatedJobs'].index(entry)}].template"
     role = _role(jobset, entry, fields.policy_of(runtime), f"{path}.spec.template")
     of_job = entry["template"]["spec"].get("backoffLimit", USUAL_RETRIES)
-    metadata = {"labels": labels_of(job) | labels_of(jobset), "annotations": annotations_of(jobset)}
+    of_entry = {key: value for key, value in labels_of(entry["template"]).items() if key != fields.STEP}
+    metadata = {
+        "labels": labels_of(job) | labels_of(jobset) | of_entry,
+        "annotations": annotations_of(job) | annotations_of(jobset),
+    }
     problems = [*_job_problems(job), *_runtime_problems(runtime, jobset, entry, where), *_entry_problems(entry, path)]
     return Job(
         roles=[role],
