@@ -73,6 +73,8 @@ def test_a_tfjob_has_its_template_ends_with_its_chief_and_runs_again_from_its_re
     task = json.loads(env["TF_CONFIG"])["task"]
     if task["type"] == "ps":
         wait_for("never")
+    with open(env["GANGFLOW_METRICS_FILE"], "a") as file:
+        print('{"step": 1, "loss": 0.5}', file=file)
     result([sys.argv[1:], env["MINE"], os.getcwd(), open("fetched").read()])
     """
     mount = {"volumeMounts": [{"name": "work", "mountPath": "/scratch"}], "workingDir": "/scratch"}
@@ -84,6 +86,7 @@ def test_a_tfjob_has_its_template_ends_with_its_chief_and_runs_again_from_its_re
     job = manifests.training("TFJob", {"PS": {"template": pod}, "Chief": {"template": pod}})
     expected = [["from the map"], "private-words", "/scratch", "data"]
     assert project.tool("run", manifests.save(project, job), "--supervise").result == expected
+    assert "loss" in project.tool("metrics", "job").stdout
 
     stored = b"".join(path.read_bytes() for path in project.folder.glob(".gangflow/**/*.json"))
     assert b"from the map" not in stored and b"private-words" not in stored and b"tfReplicaSpecs" in stored
