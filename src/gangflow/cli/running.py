@@ -52,8 +52,7 @@ def run_in_terminal(
 ) -> int:
     """Run a workload, show it and its summary, and return the command's exit code."""
     began = time.monotonic()
-    has_view = workload.run["kind"] != "manifest"
-    with terminal if has_view else contextlib.nullcontext():
+    with terminal:
         end = api.start(workload, TerminalListener(terminal, on_start))
     terminal.conclude(end, report.ending(workload.records.store, workload.run, end, time.monotonic() - began))
     return exit_code(workload.run, end)

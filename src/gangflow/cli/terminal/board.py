@@ -52,6 +52,7 @@ class Step:
         self.foreach = foreach
         self.is_certain = is_certain
         self.active: dict[str, Task] = {}
+        self.has_pods = False  # whether it is a manifest's job, whose tasks are its pods
         self.expected = 0
         self.ready = 0
         self.done = 0
@@ -92,10 +93,17 @@ class Board:
         if "combinations" in graph:
             self._sweep = self.steps["sweep"] = Step("sweep", foreach="sweep")
             self._sweep.ready = graph["combinations"]
+        self._job = None  # the same, if they are a manifest's pods
+        if "job" in graph:
+            self._job = self.steps[graph["job"]] = Step(graph["job"])
+            self._job.has_pods = True
         self._finished: set[str] = set()
 
     def see(self, name: str, ranks: list[Rank], now: float) -> None:
-        """Record what a task's ranks are doing."""
+        """Record what a task's ranks are doing. A pod with none has ended."""
+        if not ranks:
+            self.step_of(name).active.pop(name, None)
+            return
         task = self._task(name, now)
         if task:
             if any(rank.state == "waiting" for rank in task.ranks) and all(rank.state != "waiting" for rank in ranks):
@@ -112,6 +120,10 @@ class Board:
         """Record an event of the run."""
         if event["kind"] in ("finished", "reused", "ended"):
             return self._finish(event, now)
+        if self._job and event["kind"] != "waiting":  # only `see` tells of pods, and only the job itself waits
+            if event["kind"] == "started":
+                self._job.active.pop(self._job.name, None)
+            return
         task = self._task(event["task"], now) if "task" in event else None
         if not task:
             return
@@ -129,7 +141,8 @@ class Board:
             self.step_of(task.name).caught += 1
 
     def step_of(self, task: str) -> Step:
-        name = self._sweep.name if self._sweep else step_name(task)
+        only = self._sweep or self._job
+        name = only.name if only else step_name(task)
         if name not in self.steps:  # a script, or the exit hooks
             self.steps[name] = Step(name)
         return self.steps[name]

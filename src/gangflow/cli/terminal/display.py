@@ -75,6 +75,8 @@ class Terminal:
         self._is_sweep = run["kind"] == "sweep"
         if self._is_sweep:
             graph = {**graph, "combinations": len(records.combinations.require()["combinations"])}
+        elif run["kind"] == "manifest":
+            graph = {**graph, "job": run["flow"]}
         else:
             self._summary = Summary(run)
         return self._live.begin(graph, max_workers) if self._live else None

@@ -1,5 +1,6 @@
 """Draws a board. It is the only module that loads rich, which is given users' words as `Text`, never as markup."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TextIO
 
@@ -94,6 +95,10 @@ class View:
             if left:
                 facts.append(f"{whole_duration(left)} left")
             row.append_text(self._bar(step, max(min(width - pad - 52, 30), 5))).append("  ")
+        elif step.has_pods and step.began is not None:
+            states = Counter(task.ranks[0].state for task in step.active.values() if task.name != step.name)
+            facts.append(whole_duration(max(now - step.began, 0)))
+            facts += [f"{count:,} {'pod' if count == 1 else 'pods'} {state}" for state, count in sorted(states.items())]
         elif step.active and step.began is not None:
             task = next(iter(step.active.values()))
             facts = [whole_duration(max(now - step.began, 0)), _whereabouts(task)]
@@ -115,6 +120,8 @@ class View:
 
         def detail(task: Task, text: str, style: str = "") -> Text:
             label = f"{task.name} " if step.foreach else ""
+            if step.has_pods and task.name != step.name:
+                label = f"{task.name}: "
             return Text(f"{_INDENT}{label}{plain(text)}", style)
 
         waits: dict[str, list[Task]] = {}
@@ -136,8 +143,8 @@ class View:
             facts = training.facts(task.progress, now) if task.progress else []
             if task.progress and facts:
                 yield detail(task, "  ".join(facts), "yellow" if training.is_worrying(task.progress) else "")
-        for task in tasks:
-            yield from (detail(task, text) for text in self._bars(task))
+        bars = [detail(task, text) for task in tasks for text in self._bars(task)]
+        yield from bars[:1] if step.has_pods and len(bars) > _MOST_BARS else bars
         for task in tasks:
             if len(task.ranks) > 1:
                 yield from (detail(task, text, _STYLES.get(state, "yellow")) for state, text in _ranks(task))

@@ -37,6 +37,7 @@ class PodLogWriter:
         self._emit = emit
         self.redactor = Redactor()
         self._streams: dict[tuple[Source, str], _Stream] = {}
+        self._prompt: dict[tuple[Source, str], LineSplitter] = {}  # of output that is read for its bars alone
         self._uploads: dict[str, LogUpload] = {}  # by pod
         self._storing: list[asyncio.Task[None]] = []
         self._unwritten: collections.deque[Callable[[], None]] = collections.deque()
@@ -61,6 +62,21 @@ class PodLogWriter:
         """Pass on the stream's unfinished line."""
         if (source, stream) in self._streams:
             self._pass_on(source, stream, self._streams[source, stream].splitter.finish())
+
+    def feed_bars(self, source: Source, stream: str, data: bytes) -> None:
+        """Take output for its progress bar alone. Its lines will also come by `feed`, only later."""
+        if (source, stream) not in self._prompt:
+            self._prompt[source, stream] = LineSplitter(self.redactor)
+        self._prompt[source, stream].feed(data)
+
+    def end_bars(self, source: Source) -> None:
+        for stream in ("stdout", "stderr"):
+            self._prompt.pop((source, stream), None)
+
+    def bars(self) -> dict[str, str]:
+        """Return, by pod, the present state of a progress bar."""
+        states = ((source.pod, splitter.bar()) for (source, _), splitter in self._with_bars())
+        return {pod: state for pod, state in states if state}
 
     def rest(self, pod: str) -> None:
         """Merge the log of a pod that is gone."""
@@ -89,7 +105,8 @@ class PodLogWriter:
         while not await self._changes.until(lambda: self._is_closed, 1.0):
             for (source, name), stream in self._streams.items():
                 self._pass_on(source, name, stream.splitter.release(time.monotonic()))
-                self._pass_on(source, name, stream.splitter.report_bar(time.monotonic()), is_bar=True)
+            for (source, name), splitter in self._with_bars():
+                self._pass_on(source, name, splitter.report_bar(time.monotonic()), is_bar=True)
             with ignoring(StoreError):
                 await self._store_records()
         for source, name in self._streams:
@@ -106,11 +123,17 @@ class PodLogWriter:
         self._is_closed = True
         self._changes.notify()
 
+    def _with_bars(self) -> list[tuple[tuple[Source, str], LineSplitter]]:
+        """Return the streams that hold a progress bar. Of a container that `feed_bars` tells of, the log's is old."""
+        prompt = {source for source, _ in self._prompt}
+        logged = {key: stream.splitter for key, stream in self._streams.items() if key[0] not in prompt}
+        return [(key, splitter) for key, splitter in (logged | self._prompt).items() if splitter.has_bar]
+
     def _pass_on(self, source: Source, stream: str, texts: list[str], is_bar: bool = False) -> None:
         if not texts:
             return
         lines = stamp(stream, texts)
-        self._emit({"kind": "output", "task": source.pod, "rank": None, "lines": lines})
+        self._emit({"kind": "output", "task": source.pod, "rank": None, "lines": lines, "is_bar": is_bar})
         if not is_bar:
             self._streams[source, stream].tail.add(texts)
         if not self._upload_of(source.pod).add(lines):

@@ -16,11 +16,11 @@ from collections.abc import Iterable
 from gangflow.core import debug
 from gangflow.core.aio import Background, Changes, first_of
 from gangflow.core.causes import ADVICE, Cause, Kind
-from gangflow.core.events import Emit
+from gangflow.core.events import Emit, Rank, Watch, watching_seconds
 from gangflow.core.records import Report
 from gangflow.kube import pod_status
 from gangflow.kube.decision import Decision
-from gangflow.kube.objects import Object, is_terminating, name_of
+from gangflow.kube.objects import Object, is_terminating, name_of, phase_of
 from gangflow.manifests.kind import Network
 from gangflow.manifests.run.choice import Manifest
 from gangflow.manifests.run.logs import PodLogWriter
@@ -94,8 +94,10 @@ class ManifestRunner(ABC):
     async def leave(self) -> None:
         """Release everything. Unless `finish` or `stop` went through, end every pod without waiting."""
 
-    async def run(self) -> Report | None:
+    async def run(self, watch: Watch | None = None) -> Report | None:
         """Run the job, and return the report of its failure, or None if it has succeeded."""
+        if watch:
+            self.background.start(self._show_pods(watch))
         try:
             return await first_of(self._run(), self.background.failure())
         except CannotStart as error:
@@ -177,6 +179,20 @@ class ManifestRunner(ABC):
         await self.finish(has_succeeded=not report)
         return report
 
+    async def _show_pods(self, watch: Watch) -> None:
+        """Tell the live view of each pod as a task of one rank, and of one that has ended as a task of none."""
+        shown: dict[str, Rank] = {}
+        while True:
+            bars = self.log_writer.bars()
+            ranks = {name_of(pod): _rank(pod, bars.get(name_of(pod), "")) for pod in self.tracker.running()}
+            for name in shown.keys() - ranks.keys():
+                watch(name, [])
+            for name, rank in ranks.items():
+                if rank != shown.get(name):
+                    watch(name, [rank])
+            shown = ranks
+            await asyncio.sleep(watching_seconds(len(ranks)))
+
     def _report(self, cause: Cause) -> Report:
         name = name_of(self.job)
         return {
@@ -188,6 +204,11 @@ class ManifestRunner(ABC):
             "bystanders": [],
             "advice": advice(cause),
         }
+
+
+def _rank(pod: Object, bar: str) -> Rank:
+    state = "running" if phase_of(pod) == "Running" else "waiting"
+    return Rank("stopping" if is_terminating(pod) else state, pod["spec"].get("nodeName", ""), bar)
 
 
 def advice(cause: Cause) -> str:

@@ -68,11 +68,12 @@ class ManifestRun:
     async def launch(self, listener: Listener) -> End:
         records = self.records
         waits = Waits(listener.emit)
+        watch = listener.prepared(records, self.run)
         runner = await self._open_runner(waits.emit)
 
         async def work() -> None:
             listener.started(records)
-            failure = await runner.run()
+            failure = await runner.run(watch)
             if failure:
                 raise Failed(failure)
 

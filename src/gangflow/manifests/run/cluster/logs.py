@@ -51,6 +51,14 @@ class Follower:
         self._earlier = 0  # runs that were read as the previous one
         self._ended = 0  # runs that were read to their end as the current one
         self._reading = 0
+        self._is_following = False
+
+    @property
+    def running(self) -> Source | None:
+        """The container's present run, while that is followed."""
+        if self.is_deleted or not self._is_following or not dig(self._status, "state", "running"):
+            return None
+        return Source(name_of(self.pod), uid_of(self.pod), self._container, self._restarts)
 
     @property
     def has_started(self) -> bool:
@@ -68,6 +76,7 @@ class Follower:
 
         The previous run has its own request, since one that follows may have reached the next run and stay there.
         """
+        self._is_following = True
         await all_of([self._follow_previous(), self._follow_current()])
         self._settle()
 

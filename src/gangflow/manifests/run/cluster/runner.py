@@ -29,9 +29,10 @@ from gangflow.kube.obstacles import Obstacle, ObstacleTimer, obstacle_of, obstac
 from gangflow.kube.pod_status import is_finished
 from gangflow.kube.workloads import Workloads, is_held
 from gangflow.manifests.kinds.jobset.fields import pods_at_once
-from gangflow.manifests.pod_failures import placed
+from gangflow.manifests.pod_failures import Source, placed
 from gangflow.manifests.run.choice import Manifest
 from gangflow.manifests.run.cluster import roots
+from gangflow.manifests.run.cluster.bars import BarReader
 from gangflow.manifests.run.cluster.logs import Follower, PodSecrets
 from gangflow.manifests.run.runner import CannotStart, ManifestRunner
 from gangflow.store.commands import on_run
@@ -123,6 +124,7 @@ class ClusterRunner(ManifestRunner):
         self.see_root(made)
         for watch in (*self._watches, *self.children.values()):
             self.background.start(watch.follow())
+        self.background.start(BarReader(self.api, self.log_writer, self._running_containers).run())
 
     async def stored_root(self) -> Object | None:
         return await roots.of_run(self.api, self.root, str(self.records))
@@ -232,6 +234,10 @@ class ClusterRunner(ManifestRunner):
                 jobset = await roots.read(self.api, owner | {"metadata": item["metadata"] | {"name": owner["name"]}})
                 return bool(jobset and going & actions.owners_of(jobset))
         return False
+
+    def _running_containers(self) -> list[Source]:
+        followers = (follower for uid in self.tracker.pods for follower in self._followers.get(uid, ()))
+        return [follower.running for follower in followers if follower.running]
 
     async def _follow(self, follower: Follower) -> None:
         await self.changes.until(lambda: follower.is_deleted or follower.has_started)
