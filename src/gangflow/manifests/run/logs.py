@@ -106,6 +106,7 @@ class PodLogWriter:
             for (source, name), stream in self._streams.items():
                 self._pass_on(source, name, stream.splitter.release(time.monotonic()))
             for (source, name), splitter in self._with_bars():
+                name = "stdout" if (source, name) in self._prompt else name  # as the log will have its last state
                 self._pass_on(source, name, splitter.report_bar(time.monotonic()), is_bar=True)
             with ignoring(StoreError):
                 await self._store_records()
