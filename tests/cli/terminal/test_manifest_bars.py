@@ -26,6 +26,6 @@ def test_each_pods_bar_is_in_the_view_and_only_its_last_state_is_a_line(project,
     screen = terminal(TOOL, "run", save(project, job), *where)
     bars = [rf"^    my-job-worker-{n}: pod {n}: \d+ steps$" for n in range(2)]
     screen.wait_for(r" my-job .* 2 pods running$", *bars)
-    eventually(lambda: re.search(r"\[my-job-worker-0\] pod 0: \d+ steps", project.tool("logs", "my-job").stdout))
+    eventually(lambda: re.search(r"\[my-job-worker-0\] pod 0: \d+ steps", project.tool("logs", "my-job").text))
     (tmp_path / "end").touch()
     assert sorted(re.findall(r"pod \d: \w+ steps", screen.wait())) == ["pod 0: all steps", "pod 1: all steps"]
