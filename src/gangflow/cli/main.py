@@ -232,8 +232,9 @@ def logs(
     """Print the stored output of every rank and attempt."""
     records = _any_run(run, where)
     _check_step(records, task)
+    is_chosen = _is_chosen_pod if records.run()["kind"] == "manifest" else _is_chosen
     follower = _follower_class(records)(
-        records, lambda its_task, its_rank: _is_chosen(its_task, task) and rank in (None, its_rank), False
+        records, lambda its_task, its_rank: is_chosen(its_task, task) and rank in (None, its_rank), False
     )
     follower.skip(since, tail)
     return follower.follow() if follow else follower.catch_up()
@@ -404,6 +405,11 @@ def exec_(run: str, command: tuple[str, ...], rank: int, tty: bool, task: str | 
 
 def _is_chosen(task: str, chosen: str | None) -> bool:
     return chosen in (None, task, step_name(task))
+
+
+def _is_chosen_pod(pod: str, chosen: str | None) -> bool:
+    """The beginning of a name chooses too: a role, or a JobSet's pod with those that have replaced it."""
+    return not chosen or f"{pod}-".startswith(f"{chosen}-")
 
 
 def _check_step(records: RunRecords, task: str | None) -> None:

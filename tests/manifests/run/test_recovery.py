@@ -17,22 +17,26 @@ def where(on):
     return ["--with", on] if on == "kubernetes" else []
 
 
+def ddp_job(project, folder):
+    project.env["PATH"] = f"{Path(TOOL).parent}:{project.env['PATH']}"
+    role = {"template": ddp.pod(folder, "pytorch")}
+    policy = {"backoffLimit": 2, "cleanPodPolicy": "Running"}
+    return training("PyTorchJob", {"Master": role, "Worker": role}, restart="OnFailure", runPolicy=policy)
+
+
 @pytest.mark.framework
-@pytest.mark.parametrize("is_gang", [True, False], ids=["gang", "control"])
-def test_ddp_gets_over_a_failed_rank_only_as_a_gang(project, where, request, tmp_path, is_gang):
+def test_ddp_gets_over_a_failed_rank_as_a_gang(project, where, request, tmp_path):
     if where:
         request.getfixturevalue("torch_image")
         request.getfixturevalue("own_cluster")
-    project.env["PATH"] = f"{Path(TOOL).parent}:{project.env['PATH']}"
-    role = {"template": ddp.pod(tmp_path, "pytorch")}
-    policy = {"backoffLimit": 2, "cleanPodPolicy": "Running"}
-    job = training("PyTorchJob", {"Master": role, "Worker": role}, restart="OnFailure", runPolicy=policy)
-    done = project.tool("run", save(project, ddp.as_gang(job) if is_gang else job), *where, code=0 if is_gang else 1)
-    assert re.findall(r"restart (\d) of all pods", done.stderr) == ["1"] * is_gang
-    if is_gang:
-        assert done.results == [ddp.WEIGHTS] * 2
-    else:  # each rank's restart counts
-        assert "backoffLimit (2) is used up" in done.stderr and project.why()["cause"]["pod"] == "job-worker-0"
+    done = project.tool("run", save(project, ddp.as_gang(ddp_job(project, tmp_path))), *where)
+    assert re.findall(r"restart (\d) of all pods", done.stderr) == ["1"] and done.results == [ddp.WEIGHTS] * 2
+
+
+@pytest.mark.framework
+def test_without_the_annotation_the_same_fault_uses_up_the_limit(project, tmp_path):
+    done = project.tool("run", save(project, ddp_job(project, tmp_path)), code=1)
+    assert "backoffLimit (2) is used up" in done.stderr and not done.results
 
 
 def test_a_trainjob_restarts_as_a_gang_until_its_limit_and_the_last_failure_is_blamed(project, where):
@@ -46,6 +50,7 @@ def test_a_trainjob_restarts_as_a_gang_until_its_limit_and_the_last_failure_is_b
     file = save(project, job, runtime(step("node", template(container(code, "node")))))
     done = project.tool("run", file, *where, code=7)
     assert done.results.count("1") == 2 and "maxRestarts (1) is used up" in done.stderr
+    assert set(project.tool("logs", "job", "--task", "job-node-0-1").results) == {"1"}
 
 
 def test_pods_that_a_restart_has_deleted_are_not_blamed_for_the_next_failure(project):

@@ -5,6 +5,8 @@ import pytest
 from gangflow.manifests import catalog, restart
 from support.manifests import World, container, entry, jobset, listed, template, training
 
+from ...operator.trainjobs import trainjob
+
 MASTER, WORKER, OTHER = PODS = ["job-master-0", "job-worker-0", "job-worker-1"]
 
 
@@ -105,6 +107,9 @@ def test_dl_operators_kinds_restart_as_a_gang_too():
         (training("JAXJob", {"Worker": 1}), {restart.ANNOTATION: "Gang"}, "it is 'Gang', and the only value is 'gang'"),
         (training("JAXJob", {"Worker": 1}), {restart.LIMIT: "3"}, "Use spec.runPolicy.backoffLimit"),
         (jobset(entry("a")), {restart.ANNOTATION: "gang"}, "set failurePolicy.maxRestarts"),
+        (trainjob(), {restart.ANNOTATION: "all"}, "the only value is 'gang'"),
+        (trainjob(), {restart.LIMIT: "-1", restart.ANNOTATION: "gang"}, "Give a whole number"),
+        (trainjob(), {restart.LIMIT: "3"}, "it needs the annotation gangflow/restart: gang"),
     ],
 )
 def test_a_bad_annotation_is_named(job, annotations, said):
