@@ -5,15 +5,18 @@ minutes. An attached client gets each write at once. Only the bar is taken from 
 
 A runtime also waits for an attached client, so one that stopped reading would in the end block the container's output.
 We therefore let go of a container that writes fast, whose log is prompt anyway, and of all before Ctrl-Z takes effect.
+A thread cuts the connections when the event loop stands still, as it does behind a pager.
 """
 
 import asyncio
 import os
 import signal
+import socket
+import threading
 import time
 from collections.abc import Callable, Iterable
 
-from aiohttp import WSMsgType
+from aiohttp import ClientWebSocketResponse, WSMsgType
 
 from gangflow.core import debug
 from gangflow.core.aio import cancel
@@ -30,6 +33,7 @@ _MOST_CONTAINERS = 16
 _TICK_SECONDS = 1.0
 _WINDOW_SECONDS = 10.0
 _FAST_BYTES = 40 << 10  # within that time
+_STUCK_SECONDS = 5.0
 _PAUSE_SECONDS = 30.0  # before a container is attached to again
 
 
@@ -43,9 +47,13 @@ class BarReader:
         self._readers: dict[Source, asyncio.Task[None]] = {}
         self._is_allowed = True
         self._must_suspend = asyncio.Event()
+        self._sockets: set[socket.socket] = set()
+        self._ticked = time.monotonic()
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
+        has_ended = threading.Event()
+        threading.Thread(target=self._cut_when_stuck, args=[has_ended], daemon=True).start()
         try:
             while self._is_allowed:
                 loop.add_signal_handler(signal.SIGTSTP, self._must_suspend.set)
@@ -56,11 +64,20 @@ class BarReader:
                     self._must_suspend.clear()
                     os.kill(os.getpid(), signal.SIGTSTP)
         finally:
+            has_ended.set()
             await self._let_go(list(self._readers))
             loop.remove_signal_handler(signal.SIGTSTP)
 
+    def _cut_when_stuck(self, has_ended: threading.Event) -> None:
+        while not has_ended.wait(_TICK_SECONDS):
+            if time.monotonic() > self._ticked + _STUCK_SECONDS:
+                for each in self._sockets.copy():
+                    with ignoring(OSError):
+                        each.shutdown(socket.SHUT_RDWR)
+
     async def _follow_until_suspended(self) -> None:
         while self._is_allowed and not self._must_suspend.is_set():
+            self._ticked = time.monotonic()
             wanted = sorted(self._running(), key=_lowest_index_first)[:_MOST_CONTAINERS]
             await self._let_go([source for source in self._readers if source not in wanted])
             for source in wanted:
@@ -75,7 +92,7 @@ class BarReader:
     async def _follow(self, source: Source) -> None:
         while True:
             try:
-                await self._read_while_slow(source)
+                await self._attach(source)
             except (OSError, GangflowError) as error:
                 debug.log("the bars of %s come from its log, after a %s", source.pod, type(error).__name__)
                 if isinstance(error, Declined) and error.status == 403:
@@ -84,22 +101,32 @@ class BarReader:
                 self._log_writer.end_bars(source)
             await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _read_while_slow(self, source: Source) -> None:
+    async def _attach(self, source: Source) -> None:
         path = PODS.path(self._api.namespace, f"{source.pod}/attach")
         params = {"container": source.container, "stdout": "true", "stderr": "true"}
-        async with self._api.client.websocket(path, params, _PROTOCOLS) as socket:
-            since = time.monotonic()
-            amount = 0
-            while amount < _FAST_BYTES:
-                message = await socket.receive()
-                if message.type is not WSMsgType.BINARY:
-                    return
-                if time.monotonic() > since + _WINDOW_SECONDS:
-                    since = time.monotonic()
-                    amount = 0
-                amount += len(message.data)
-                if len(message.data) > 1 and message.data[0] in _STREAMS:
-                    self._log_writer.feed_bars(source, _STREAMS[message.data[0]], message.data[1:])
+        async with self._api.client.websocket(path, params, _PROTOCOLS) as stream:
+            connection = stream.get_extra_info("socket")
+            if not connection:
+                return  # it has closed already
+            self._sockets.add(connection)
+            try:
+                await self._read_while_slow(source, stream)
+            finally:
+                self._sockets.remove(connection)
+
+    async def _read_while_slow(self, source: Source, stream: ClientWebSocketResponse) -> None:
+        since = time.monotonic()
+        amount = 0
+        while amount < _FAST_BYTES:
+            message = await stream.receive()
+            if message.type is not WSMsgType.BINARY:
+                return
+            if time.monotonic() > since + _WINDOW_SECONDS:
+                since = time.monotonic()
+                amount = 0
+            amount += len(message.data)
+            if len(message.data) > 1 and message.data[0] in _STREAMS:
+                self._log_writer.feed_bars(source, _STREAMS[message.data[0]], message.data[1:])
 
 
 def _lowest_index_first(source: Source) -> list[str]:
