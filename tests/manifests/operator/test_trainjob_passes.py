@@ -154,3 +154,11 @@ def test_a_pod_group_counts_what_starts_together_and_follows_the_patches():
     assert world.settle().get("PodGroup", "job")["spec"]["queue"] == "team"
     world.objects.remove(world.get("PodGroup", "job"))
     assert name_of(world.settle().get("PodGroup", "job")) == "job"
+
+
+def test_a_job_that_an_edit_has_failed_loses_its_pods_once_it_is_corrected():
+    world = report(world_of(runtime()), active=1)
+    world.job["metadata"]["annotations"] = {"gangflow/restart": "gnag"}
+    assert world.settle().condition("Failed") == ("True", "InvalidSpec") and world.names("JobSet")
+    world.job["metadata"]["annotations"] = {}
+    assert not world.settle().collect().names("JobSet")

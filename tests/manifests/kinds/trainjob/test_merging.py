@@ -119,6 +119,14 @@ def test_patches_are_merged_in_order():
     assert spec["containers"][0]["image"] == main["image"]
 
 
+def test_a_patched_variable_has_one_source():
+    secret = {"name": "A", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}
+    side = container(name="side", env=[{"name": "A", "valueFrom": INDEX}])
+    job = trainjob(runtimePatches=[patch({"containers": [{"name": "side", "env": [secret]}]})])
+    made = build(job, runtime(step("node", "trainer", template(container(name="node"), side))))
+    assert pod(made)["spec"]["containers"][1]["env"] == [secret]
+
+
 def test_an_initializer_gets_its_uri_and_secret_and_every_pod_joins_the_group():
     name = "dataset-initializer"
     fetch = step(name, name, template(container(name=name, volumeMounts=[MOUNT])))

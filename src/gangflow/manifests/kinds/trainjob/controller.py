@@ -94,7 +94,7 @@ def _write_children(job: Object, jobset: Object | None, observed: Sequence[Objec
         return
     wanted = None if mismatches else _wanted(job, runtime)
     if not wanted:
-        status.fail(decision, "InvalidSpec", _summary(mismatches))
+        status.fail(decision, status.INVALID, _summary(mismatches))
         return
     if not _find(observed, snapshot.reference(job)):
         decision.create.append(snapshot.take(job, runtime))
@@ -133,7 +133,7 @@ def _runtime(job: Object, observed: Sequence[Object], decision: Decision) -> Obj
     runtime = kind.defaulted(runtime)
     faults = kind.faults(runtime)
     if faults:
-        status.fail(decision, "InvalidSpec", f"the {title} is invalid. {_summary(faults)}")
+        status.fail(decision, status.INVALID, f"the {title} is invalid. {_summary(faults)}")
         return None
     return runtime
 
@@ -180,7 +180,7 @@ def _updated(stored: Object, wanted: Object) -> Object:
 def _is_expired(jobset: Object, ending: Object, decision: Decision) -> bool:
     """Return whether an ended job's JobSet is to be deleted."""
     if not true_condition(jobset, "Completed", "Failed"):
-        return bool(ending["reason"] == status.DEADLINE_EXCEEDED)
+        return ending["reason"] in (status.DEADLINE_EXCEEDED, status.INVALID)
     seconds = annotations_of(jobset).get(_TTL, "")
     return seconds.isdecimal() and decision.has_passed(ending["lastTransitionTime"], int(seconds))
 

@@ -67,6 +67,8 @@ def master_host(jobset: Object, entry: Object) -> str:
 def _merged(base: Any, patch: Any, field: str = "") -> Any:
     """Return Kubernetes' strategic merge of the two, for the fields that a patch may hold. Neither is changed."""
     if isinstance(base, dict) and isinstance(patch, dict):
+        if field == "valueFrom" and patch.keys() - base.keys():  # it too takes only one source
+            return patch
         return base | {key: _merged(base.get(key), value, key) for key, value in patch.items()}
     if not (isinstance(base, list) and isinstance(patch, list) and field in _MERGE_KEYS):
         return patch

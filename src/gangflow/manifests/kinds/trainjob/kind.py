@@ -52,7 +52,7 @@ class TrainJob(Kind):
 
     def reject(self, decision: Decision, message: str) -> None:
         is_unknown_runtime = message.startswith(("spec.runtimeRef.apiGroup:", "spec.runtimeRef.kind:"))
-        status.fail(decision, "TrainingRuntimeNotSupported" if is_unknown_runtime else "InvalidSpec", message)
+        status.fail(decision, "TrainingRuntimeNotSupported" if is_unknown_runtime else status.INVALID, message)
 
     def manager_path(self, job: Object) -> Path | None:
         path = ("spec", "managedBy")

@@ -9,6 +9,7 @@ from gangflow.manifests import blame
 from gangflow.manifests.kinds.jobset.status import turn_off, turn_on
 
 DEADLINE_EXCEEDED = "DeadlineExceeded"
+INVALID = "InvalidSpec"
 _COUNTERS = ("ready", "succeeded", "failed", "active", "suspended")
 _ENDINGS = {"Completed": "Complete", "Failed": "Failed"}  # a JobSet's, and the TrainJob's
 
