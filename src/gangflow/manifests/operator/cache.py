@@ -97,7 +97,7 @@ class Cache:
         children = [_PackingReflector(api, resource_of(kind), self._on_child, scope) for kind in scope.child_kinds]
         self.watches = {watch.resource: watch for watch in (*children, *self._jobs.values())}  # a JobSet can be both
         self.diagnosis = Diagnosis(api, lambda uid: wake(uid, False))
-        if scope.runs_pods:
+        if scope.runs_pods and scope.may_watch_pods:
             self.watches[PODS] = _PodReflector(api, self._on_child, scope, self.diagnosis)
         self._children: dict[str, dict[str, Entry]] = {}  # by their owner's uid, then their own
         self._owners: dict[str, str] = {}  # by the child's uid

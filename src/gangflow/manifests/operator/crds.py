@@ -2,7 +2,7 @@
 
 from gangflow.kube.objects import Object
 from gangflow.manifests.kind import CustomResource
-from gangflow.manifests.operator.scope import full_name, served_as
+from gangflow.manifests.operator.scope import LABELS, full_name, served_as
 from gangflow.manifests.schema import Schema, record, unset_values
 
 
@@ -21,7 +21,7 @@ def definition(kind: CustomResource) -> Object:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": full_name(kind)},
+        "metadata": {"name": full_name(kind), "labels": LABELS},
         "spec": {"group": resource.group, "names": names, "scope": scope, "versions": [version]},
     }
 

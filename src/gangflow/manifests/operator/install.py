@@ -8,9 +8,8 @@ from gangflow.kube.objects import Object
 from gangflow.kube.rbac import Permission
 from gangflow.manifests import catalog
 from gangflow.manifests.kinds.trainjob import runtimes
-from gangflow.manifests.operator.scope import HOME, NAME, Scope, full_name, served_as
+from gangflow.manifests.operator.scope import HOME, LABELS, NAME, Scope, full_name, served_as
 
-_LABELS = {"app.kubernetes.io/name": NAME}
 _PORT = 8080
 _READ = ("get", "list", "watch")
 _WRITE = ("create", "update", "patch", "delete", "deletecollection")
@@ -78,7 +77,7 @@ def _users_roles(scope: Scope) -> Iterator[Object]:
     edit += [Permission(served_as(kind), ("get", "update", "patch"), "scale") for kind in scalable]
     for name, permissions in (("view", view), ("edit", edit)):
         role = rbac.role("ClusterRole", _metadata(f"{NAME}-{name}"), rbac.rules(permissions))
-        role["metadata"]["labels"] = _LABELS | {f"{rbac.GROUP}/aggregate-to-{name}": "true"}
+        role["metadata"]["labels"] = LABELS | {f"{rbac.GROUP}/aggregate-to-{name}": "true"}
         yield role
 
 
@@ -108,8 +107,8 @@ def _deployment(scope: Scope, home: str, image: str, user: int | None) -> Object
     if user:
         security["runAsUser"] = user
     pod = {"serviceAccountName": NAME, "securityContext": security, "containers": [container]}
-    template = {"metadata": {"labels": _LABELS}, "spec": pod}
-    spec = {"replicas": 1, "selector": {"matchLabels": _LABELS}, "template": template}
+    template = {"metadata": {"labels": LABELS}, "spec": pod}
+    spec = {"replicas": 1, "selector": {"matchLabels": LABELS}, "template": template}
     return _new("apps/v1", "Deployment", NAME, home, spec=spec)
 
 
@@ -119,4 +118,4 @@ def _new(api_version: str, kind: str, name: str, namespace: str = "", **fields: 
 
 def _metadata(name: str, namespace: str = "") -> Object:
     where = {"namespace": namespace} if namespace else {}
-    return {"name": name, **where, "labels": _LABELS}
+    return {"name": name, **where, "labels": LABELS}

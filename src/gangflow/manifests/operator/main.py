@@ -10,16 +10,15 @@ from typing import NamedTuple
 
 from gangflow.core.aio import Background, all_of, first_of
 from gangflow.core.debug import ignoring
-from gangflow.exception import GangflowError
-from gangflow.kube.api import JOBSETS, Api, kubectl
+from gangflow.kube.api import Api
 from gangflow.kube.config import connect
 from gangflow.manifests.kind import Network
-from gangflow.manifests.operator import endpoints
+from gangflow.manifests.operator import checks, endpoints
 from gangflow.manifests.operator.cache import Cache
 from gangflow.manifests.operator.election import Election
 from gangflow.manifests.operator.queue import WorkQueue
 from gangflow.manifests.operator.reconciler import EventRecorder, Reconciler
-from gangflow.manifests.operator.scope import Scope, full_name, served_as
+from gangflow.manifests.operator.scope import Scope, full_name
 
 _log = logging.getLogger(__name__)
 WORKERS = 8
@@ -71,34 +70,12 @@ class Operator:
         _log.info("Stopped.")
 
     async def _check(self) -> None:
-        """Raise, with the fix, if a CRD or a permission is missing."""
-        api = self._api
-        kinds = self._scope.resources
-        absent = [full_name(kind) for kind in kinds if not await api.serves(served_as(kind))]
-        if absent:
-            install = f"gangflow operator manifests --crds-only | {kubectl(api.context, None, 'apply', '-f', '-')}"
-            raise GangflowError(
-                f"The cluster has no CRD for {', '.join(absent)}. Install with `{install}`, or choose with --kinds."
-            )
-        if "JobSet" in self._scope.child_kinds and not await api.serves(JOBSETS):
-            raise GangflowError(
-                "A TrainJob runs as a JobSet, and the cluster has no CRD for that. Add JobSet to --kinds, for both "
-                "`gangflow operator manifests` and this command, or install upstream's JobSet controller."
-            )
-        where = f"the namespace '{api.namespace}'" if api.namespace else "all namespaces"
-        needed = [(verb, permission) for permission in self._scope.permissions() for verb in permission.verbs]
-        denied = [f"{verb} {it.target}" for verb, it in needed if not await api.may(verb, it.resource, it.subresource)]
         everywhere = self._new_api()
         everywhere.namespace = ""
-        needed = [(verb, permission) for permission in self._scope.cluster_permissions() for verb in permission.verbs]
-        denied += [f"{verb} {it.target}" for verb, it in needed if not await everywhere.may(verb, it.resource)]
-        if denied:
-            raise GangflowError(
-                f"In {where} the operator may not: {', '.join(dict.fromkeys(denied))}. `gangflow operator manifests` "
-                "has the role that it needs; --namespace and --kinds make that smaller."
-            )
+        self._scope = await checks.usable(self._scope, self._api, everywhere)
         await self._election.prepare()
-        _log.info("Looking after %s in %s.", ", ".join(map(full_name, kinds)), where)
+        kinds = ", ".join(map(full_name, self._scope.resources))
+        _log.info("Looking after %s in %s.", kinds, checks.where(self._scope))
 
     async def _lead(self) -> None:
         """Reconcile jobs for one term as the leader.

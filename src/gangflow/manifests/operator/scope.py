@@ -15,6 +15,7 @@ from gangflow.manifests.kinds.training.kind import TrainingKind
 
 NAME = "gangflow-operator"
 HOME = "gangflow-system"
+LABELS = {"app.kubernetes.io/name": NAME}  # of all that installs the operator
 _UPDATED = ("Job", "JobSet", "HorizontalPodAutoscaler")
 SHARED = ("Service", "PersistentVolumeClaim")  # a job uses these as they are, whoever owns them
 
@@ -24,6 +25,8 @@ class Scope(NamedTuple):
 
     kinds: tuple[Kind, ...]
     namespace: str  # empty for all
+    is_default: bool = False  # whether there was no `--kinds`
+    may_watch_pods: bool = True
 
     @classmethod
     def of(cls, kinds: str | None, namespace: str | None) -> "Scope":
@@ -32,7 +35,7 @@ class Scope(NamedTuple):
             for problem in schema.check(schema.PART, namespace, "--namespace"):
                 raise GangflowError(str(problem))
         chosen = catalog.KINDS if kinds is None else dict.fromkeys(_kind(name.strip()) for name in kinds.split(","))
-        return cls(tuple(chosen), namespace or "")
+        return cls(tuple(chosen), namespace or "", is_default=kinds is None)
 
     @property
     def templates(self) -> list[CustomResource]:
@@ -71,8 +74,6 @@ class Scope(NamedTuple):
             # A snapshot is read by its name. With no `list` or `watch`, others' ConfigMaps never reach the operator.
             yield Permission(CONFIGMAPS, ("get", "create"))
         yield from (Permission(served_as(it), ("get",)) for it in self.templates if it.is_namespaced)
-        if self.runs_pods:
-            yield Permission(PODS, ("list", "watch"))  # to name the first that fails
         yield Permission(EVENTS, ("create",))
 
     def cluster_permissions(self) -> list[Permission]:
@@ -80,10 +81,11 @@ class Scope(NamedTuple):
         return [Permission(served_as(it), ("get",)) for it in self.templates if not it.is_namespaced]
 
     def optional_permissions(self) -> list[Permission]:
-        """Return the permissions that the operator starts without: on PodGroups, and on failed pods' logs."""
+        """Return the permissions that the operator starts without: on PodGroups, and to name a failed pod."""
         has_groups = self.templates or any(isinstance(kind, TrainingKind) for kind in self.kinds)
         groups = pod_groups.permissions(pod_group.VERBS) if has_groups else []
-        return [*groups, Permission(PODS, ("get",), "log")] if self.runs_pods else groups
+        to_diagnose = [Permission(PODS, ("list", "watch")), Permission(PODS, ("get",), "log")]
+        return groups + to_diagnose if self.runs_pods else groups
 
 
 def served_as(kind: CustomResource) -> Resource:
