@@ -3,6 +3,7 @@
 import pytest
 
 from support.manifests import container, save, template
+from support.project import TOOL
 from support.trainjobs import running, runtime, step, trainjob
 
 pytestmark = pytest.mark.scenario("installed")
@@ -36,3 +37,20 @@ def test_a_run_reports_the_deadline_that_the_operator_holds(space):
     save(space.project, trainjob("jax-distributed", trainer=running("time.sleep(600)"), activeDeadlineSeconds=3))
     assert "jax-distributed from the cluster" in space.project.tool(*RUN, code=1).stderr
     assert space.project.why()["cause"]["kind"] == "timeout"
+
+
+def test_a_run_says_what_holds_up_the_operator(space):
+    space.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "job-runtime-snapshot"}})
+    save(space.project, trainjob("jax-distributed", trainer=running("pass")))
+    run = space.project.command(TOOL, *RUN)
+    space.until(lambda: "job-runtime-snapshot is taken" in run.stderr)
+    space.kubectl("delete", "trainjob", "job")
+    run.wait(1)
+
+
+@pytest.mark.scenario("outside")
+def test_a_runtime_that_may_not_be_read_is_not_guessed(space):
+    space.become("--clusterrole=edit")
+    save(space.project, trainjob("jax-distributed", trainer=running("pass")))
+    said = space.project.tool(*RUN, code=1).stderr
+    assert "you may not read" in said and "--runtimes-only" in said

@@ -145,7 +145,10 @@ class SubmittingRunner(ClusterRunner):
         if self.check() or is_held(self.job) or self.tracker.pods:
             self._last_explained = time.monotonic()
         elif not self.kind.outcome(self.job) and time.monotonic() > self._last_explained + _SLOW_SECONDS:
-            latest = (dig(self.job, "status", "conditions") or [{}])[-1]
+            # What holds up a TrainJob is only in an Event.
+            ours = [it for it in self._events.objects.values() if it["involvedObject"].get("uid") == uid_of(self.root)]
+            ours.sort(key=lambda event: event.get("lastTimestamp") or "")
+            latest = (dig(self.job, "status", "conditions") or ours or [{}])[-1]
             said = latest.get("message") or latest.get("type") or "its operator has not acted on it; is that running?"
             self.emit({"kind": "waiting", "task": name_of(self.job), "text": f"it has no pods: {said}"})
         return None
@@ -202,9 +205,11 @@ async def read_runtime(manifest: Manifest, options: Options) -> Object | None:
                 raise
             if manifest.runtime:
                 return None
+            hint = " `gangflow operator manifests --runtimes-only` prints a file with the built-in one."
             raise GangflowError(
                 f"{manifest.where}: you may not read the cluster's {kind_name} {name}. Ask for the permission to get "
                 f"{resource.plural}, or give the runtime's file with --runtime."
+                + (hint if runtimes.built_in(manifest.written) else "")
             ) from None
 
 
