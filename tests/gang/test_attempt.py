@@ -240,23 +240,50 @@ def test_servers_are_dismissed_although_an_earlier_worker_lingers(world):
     assert gang[2].orders[-1] == "stop"
 
 
-@pytest.mark.parametrize("end", ["succeed", "fail", None])
-def test_once_a_jobs_master_has_succeeded_its_worker_gets_time_to_finish_and_cannot_fail_it(world, end):
+def job_of(obeys_never=True, **fields):
+    """A manifest's job of a master, a worker and a server."""
     role = {"replicas": 1, "command": [], "variables": [], "peers": [], "deciding": 0, "is_server": False}
-    job = {"roles": [role | {"deciding": 1}, role, role | {"is_server": True}], "defaults": {}}
-    gang = ScriptedGang(world, job=job).run()
+    role |= {"finishing": None, "restart_policy": "OnFailure", **fields}
+    roles = [role | {"deciding": 1}, role, role | {"is_server": True}]
+    return {"roles": roles, "defaults": {}, "obeys_never": obeys_never}
+
+
+@pytest.mark.parametrize(
+    ("end", "finishing", "timeout"),
+    [("succeed", None, None), ("fail", None, None), (None, 400, None), (None, None, 400)],
+)
+def test_a_jobs_worker_finishes_with_its_server_after_the_master_and_cannot_fail_it(world, end, finishing, timeout):
+    gang = ScriptedGang(world, job=job_of(finishing=finishing), timeout=timeout).run()
     gang[0].succeed()
-    assert gang[2].orders[-1] == "stop"
-    gang[2].fail()
-    world.advance(299)
-    assert gang[1].orders[-1] == "go" and not world.verdicts()
+    world.advance(399)
+    assert gang[1].orders[-1] == gang[2].orders[-1] == "go" and not world.verdicts()
     if end:
         getattr(gang[1], end)()
     else:
-        world.advance(1)
+        world.advance(2)
         assert gang[1].orders[-1] == "stop"
-        gang.wind_down()
+        gang[1].stopped()
+    assert gang[2].orders[-1] == "stop"
+    gang[2].stopped()
     assert gang.verdict["cause"] is None
+
+
+@pytest.mark.parametrize(
+    ("restart_policy", "obeys_never", "code", "is_retried"),
+    [
+        ("ExitCode", False, 1, False),
+        ("ExitCode", True, 137, True),
+        ("Never", True, 137, False),
+        ("Never", False, 1, True),
+    ],
+)
+def test_the_restart_policy_of_a_jobs_culprit_may_forbid_a_retry(world, restart_policy, obeys_never, code, is_retried):
+    gang = ScriptedGang(world, job=job_of(obeys_never, restart_policy=restart_policy), retries=1).run()
+    gang[0].fail("peer_lost", exit_code=1)
+    gang[1].fail("exit_code", exit_code=code)
+    gang.wind_down()
+    assert blamed(world.verdicts()[0]) == ("exit_code", 1)
+    assert (gang[2].orders.count("prepare") == 2) == is_retried
 
 
 def test_a_server_that_fails_early_is_blamed_with_its_role(world):

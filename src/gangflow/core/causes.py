@@ -32,6 +32,7 @@ class Cause(_Cause, total=False):
     advice: str  # in place of that of its kind
     late: bool  # seen only after the rank was told to stop
     quit: bool  # its debugger was quit or never attached to, so no attempt follows
+    final: bool  # the `restartPolicy` of a manifest's role allows no other attempt
 
 
 NO_RETRY = 202  # the exit code by which a task forbids another attempt, as in Metaflow
@@ -98,8 +99,8 @@ _OPTIONS_OF_SCRIPTS = {
 
 
 def forbids_retry(cause: Cause) -> bool:
-    """Return whether the task is not to be tried again, by its exit code or since its debugger was quit."""
-    if cause.get("quit"):
+    """Return whether the task is not to be tried again, by its exit code, its manifest, or its debugger."""
+    if cause.get("quit") or cause.get("final"):
         return True
     return cause["kind"] == "exit_code" and cause.get("exit_code") == NO_RETRY
 
@@ -109,6 +110,8 @@ def advice_for(cause: Cause, has_retries: bool, is_script: bool) -> str:
     advice = cause.get("advice") or ADVICE[cause["kind"]]
     if cause["kind"] == "refused" and _LACKS_LIMITS.search(cause["message"]):
         advice = _ADD_LIMITS
+    if cause.get("final"):
+        return "Its role's restartPolicy allows no restart after this. Read its last output, then resume."
     if forbids_retry(cause) and not cause.get("quit"):
         return f"Exit code {NO_RETRY} forbids a retry. Read its last output, then resume."
     if has_retries:

@@ -111,6 +111,8 @@ class ReplicaSpec(TypedDict):
     peers: list[int]  # the ranks whose addresses those refer to
     deciding: int  # how many of its first replicas must succeed for the job to
     is_server: bool  # it never ends by itself
+    finishing: float | None  # the seconds that it gets after the job's success; None sets no limit
+    restart_policy: str
 
 
 class JobSpec(TypedDict):
@@ -118,6 +120,7 @@ class JobSpec(TypedDict):
 
     roles: list[ReplicaSpec]  # in the order of ranks
     defaults: dict[str, str]  # variables to set where they are absent
+    obeys_never: bool  # a failure in a role with `restartPolicy: Never` ends the job, whatever retries are left
 
 
 class _RendezvousSpec(TypedDict):

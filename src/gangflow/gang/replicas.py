@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gangflow.core.addresses import bracketed
+from gangflow.core.causes import Cause
 from gangflow.core.gang import JobSpec, ReplicaSpec
+from gangflow.store import cloud_variables
 
 INDEX = "GANGFLOW_REPLICA_INDEX"  # within its role
 RANK = "GANGFLOW_REPLICA_RANK"
@@ -17,7 +19,7 @@ COUNT = "GANGFLOW_REPLICAS"
 PORT = "GANGFLOW_REPLICA_PORT"  # free at rank 0, and new for each attempt
 HOST = "GANGFLOW_REPLICA_HOST_"  # and a rank
 REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
-FINISHING_SECONDS = 300.0  # that a job's other workers get, once those that decide it have succeeded
+FINISHING_SECONDS = 300.0  # after a job's success, for a replica that is not awaited to its end
 
 
 class Replica(NamedTuple):
@@ -39,6 +41,16 @@ def replica_of(job: JobSpec, rank: int) -> Replica:
     return Replica(job["roles"][-1], rank)
 
 
+def is_final(job: JobSpec, cause: Cause) -> bool:
+    """Return whether the restart policy of the culprit's role ends the job. A rank that lost its peer is no culprit."""
+    if "exit_code" not in cause or cause["kind"] == "peer_lost" or cause.get("late"):
+        return False
+    policy = replica_of(job, cause["rank"]).spec["restart_policy"]
+    if policy == "ExitCode":
+        return 1 <= cause["exit_code"] <= 127 and cause["kind"] != "out_of_memory"  # which kills a whole container
+    return policy == "Never" and job["obeys_never"]
+
+
 def environment(job: JobSpec, rank: int, addresses: list[str], port: int) -> dict[str, str]:
     """Return a rank's variables, but for those that refer to the pod's own, which `container` adds."""
     replica = replica_of(job, rank)
@@ -53,7 +65,7 @@ def environment(job: JobSpec, rank: int, addresses: list[str], port: int) -> dic
 def container(job: JobSpec, rank: int, inherited: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
     """Return a rank's command, and all of its variables."""
     spec = replica_of(job, rank).spec
-    variables = dict(inherited)
+    variables = cloud_variables.for_replica(inherited)
     for name, text in spec["variables"]:
         variables[name] = expanded(text, variables)
     return [expanded(word, variables) for word in spec["command"]], variables

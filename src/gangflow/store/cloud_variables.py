@@ -14,6 +14,10 @@ _NAME = re.compile(
     r"(AWS|AZURE|IDENTITY|MSI|GOOGLE|CLOUDSDK|GCE_METADATA|SSL_CERT|METAFLOW_S3|GANGFLOW_S3)_.*"
     r"|SERVICE_ACCOUNT|HOME|(?i:(https?|all|no)_proxy)"
 )
+# A supervised manifest's pod has a second copy of the variables of the setting `secrets`, and of its template's.
+OF_STORE = "GANGFLOW_OF_STORE_"
+OF_TEMPLATE = "GANGFLOW_OF_TEMPLATE_"
+_AWS = "AWS_"
 _changing = threading.RLock()
 os.register_at_fork(before=_changing.acquire, after_in_parent=_changing.release, after_in_child=_changing.release)
 
@@ -21,6 +25,28 @@ os.register_at_fork(before=_changing.acquire, after_in_parent=_changing.release,
 def present() -> dict[str, str]:
     """Return those that this process has now."""
     return {name: value for name, value in os.environ.copy().items() if _NAME.fullmatch(name)}
+
+
+def for_store() -> dict[str, str]:
+    """Return those with which this pod opens its store. A manifest's own AWS variables give way to the store's keys."""
+    given = _aws_copies(os.environ, OF_STORE)
+    if "AWS_ACCESS_KEY_ID" not in given:
+        return present()
+    theirs = _aws_copies(os.environ, OF_TEMPLATE)
+    return {name: value for name, value in present().items() if name not in theirs} | given
+
+
+def for_replica(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return a pod's environment for a manifest's command. If that has an AWS login, it gets none of the store's."""
+    theirs = _aws_copies(environment, OF_TEMPLATE)
+    has_login = theirs.keys() & {"AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_SHARED_CREDENTIALS_FILE"}
+    hidden = _aws_copies(environment, OF_STORE).items() - theirs.items() if has_login else set()
+    kept = (pair for pair in environment.items() if pair not in hidden)
+    return {name: value for name, value in kept if not name.startswith((OF_STORE, OF_TEMPLATE))}
+
+
+def _aws_copies(environment: Mapping[str, str], prefix: str) -> dict[str, str]:
+    return {name.removeprefix(prefix): value for name, value in environment.items() if name.startswith(prefix + _AWS)}
 
 
 def environment_with(variables: Mapping[str, str]) -> dict[str, str]:

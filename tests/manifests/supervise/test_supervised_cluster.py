@@ -94,3 +94,14 @@ def test_a_tfjob_has_its_template_ends_with_its_chief_and_runs_again_from_its_re
     assert "GANGFLOW_MASKED_ENV_MINE" in project.tool("rerun", "job", code=1).stderr
     assert project.tool("rerun", "job", env={"GANGFLOW_MASKED_ENV_MINE": "private-words"}).result == expected
     eventually(lambda: not cluster.running_pods())
+
+
+def test_a_job_has_aws_keys_beside_the_stores_and_ends_at_a_permanent_exit_code(project, cluster):
+    cluster.use_s3()
+    own = {"AWS_ACCESS_KEY_ID": "mine", "AWS_SECRET_ACCESS_KEY": "wrong", "AWS_ENDPOINT_URL": "http://127.0.0.1:1"}
+    env = [{"name": name, "value": value} for name, value in own.items()]
+    code = 'print("KEY", env["AWS_ACCESS_KEY_ID"]); sys.exit(3)'
+    pod = manifests.template(manifests.container(code, "pytorch", env=env))
+    job = manifests.training("PyTorchJob", {"Master": {"template": pod, "restartPolicy": "ExitCode"}})
+    ended = project.tool("run", manifests.save(project, job), "--supervise", code=3)
+    assert ended.stdout.count("KEY mine") == 1 and "restartPolicy allows no restart" in ended.stderr

@@ -1,6 +1,7 @@
 """What a supervised manifest's gang is made of, with no cluster."""
 
 import json
+import os
 import re
 
 import pytest
@@ -17,6 +18,7 @@ from gangflow.gang.backends.kubernetes.render import NEVER_RUN, jobs_of, render
 from gangflow.kube.objects import QUEUE_LABEL
 from gangflow.manifests import catalog
 from gangflow.manifests.kinds.trainjob import jobset, runtimes
+from gangflow.store import cloud_variables
 from support.manifests import container, entry, listed, template, training, variables
 from support.manifests import jobset as a_jobset
 
@@ -79,7 +81,7 @@ def trainjob(runtime="torch-distributed", **trainer):
         (training("PyTorchJob", {"Worker": 11, "Master": 1}, nprocPerNode="4"), "master worker", [0], []),
         (training("PyTorchJob", {"Worker": 2}), "worker", [0, 1], []),
         (training("TFJob", {"PS": 2, "Worker": 1, "Chief": 1}), "chief worker ps", [0], [1, 2, 3]),
-        (training("TFJob", {"Worker": 2, "PS": 1, "Evaluator": 1}), "worker ps evaluator", [0], [2, 3]),
+        (training("TFJob", {"Worker": 2, "PS": 1, "Evaluator": 1}), "worker ps evaluator", [0], [2]),
         (training("TFJob", {"Worker": 2}, successPolicy="AllWorkers"), "worker", [0, 1], []),
         (training("TFJob", {"Worker": 1}), "worker", [0], []),
         (training("JAXJob", {"Worker": 3}), "worker", [0, 1, 2], []),
@@ -189,7 +191,13 @@ def test_the_pod_keeps_its_template_and_gets_no_resources_of_ours():
     [
         (pytorch(), None, 6),
         (pytorch(), 0, 0),
-        (pytorch(spec={"runPolicy": {"backoffLimit": 2}}), None, 2),
+        (pytorch(spec={"runPolicy": {"backoffLimit": 2}}), None, 1),
+        (pytorch(spec={"runPolicy": {"backoffLimit": 0}}), None, 0),
+        (
+            training("TFJob", {"Worker": 1}) | {"metadata": {"name": "j", "annotations": {"gangflow/restart": "gang"}}},
+            None,
+            6,
+        ),
         (training("TFJob", {"Worker": 1}, runPolicy={"backoffLimit": 2}), None, 0),
         (pytorch(roles={"Worker": 2}, spec={"elasticPolicy": {"maxRestarts": 9}}), None, 9),
         (trainjob(), None, 6),
@@ -197,6 +205,41 @@ def test_the_pod_keeps_its_template_and_gets_no_resources_of_ours():
 )
 def test_retries_default_to_the_jobs_own_limit(job, given, retries):
     assert run_of(job, retries=given).gang.assignment["policy"]["retries"] == retries
+
+
+def test_roles_keep_their_restart_policy_and_workers_are_awaited_unless_the_job_cleans_its_pods():
+    roles = {"Chief": 1, "Worker": {"restartPolicy": "ExitCode", "template": template(container(name="tensorflow"))}}
+
+    def planned(retries=None, **spec):
+        run = run_of(training("TFJob", roles | {"Evaluator": 1}, **spec), retries=retries)
+        job = run.gang.assignment["framework"]["job"]
+        return job["obeys_never"], [(role["restart_policy"], role["finishing"]) for role in job["roles"]]
+
+    assert planned() == (True, [("Never", None), ("ExitCode", None), ("Never", 300)])
+    cleaning = planned(2, runPolicy={"cleanPodPolicy": "Running"})
+    assert cleaning == (False, [("Never", 300), ("ExitCode", 300), ("Never", 300)])
+
+
+def test_the_stores_aws_variables_and_the_templates_are_kept_apart(monkeypatch):
+    secrets = {
+        "store": {"AWS_ACCESS_KEY_ID": "store", "AWS_SESSION_TOKEN": "store", "AWS_REGION": "same", "OTHER": "kept"},
+        "data": {"AWS_ACCESS_KEY_ID": "data", "AWS_REGION": "same"},
+    }
+    own = {"name": "AWS_ENDPOINT_URL", "value": "http://127.0.0.1:1"}
+    job = pytorch(env=[own], envFrom=[{"secretRef": {"name": "data"}}])
+    run = run_of(job, kubernetes={"secrets": ["store"]})
+    main = pods_of(run)[0]["spec"]["containers"][0]
+    pod = {}
+    for source in main["envFrom"]:
+        pod |= {source.get("prefix", "") + name: value for name, value in secrets[source["secretRef"]["name"]].items()}
+    command = started(run, pod)[0][1]
+    aws = {name: value for name, value in command.items() if name.startswith("AWS_")}
+    assert aws == secrets["data"] | {own["name"]: own["value"]} and command["OTHER"] == "kept"
+    for each in main["env"]:
+        pod[each["name"]] = replicas.expanded(each.get("value", ""), pod)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", pod)
+        assert cloud_variables.for_store() | {"OTHER": "kept"} == secrets["store"]
 
 
 def test_a_driver_gets_nothing_of_the_templates():
@@ -218,6 +261,7 @@ def test_an_elastic_job_is_an_elastic_gang():
     [
         (pytorch(command=None), {}, r"Master.template.spec.containers\[0\].command: it is missing"),
         (pytorch(livenessProbe={"exec": {"command": ["true"]}}), {}, "livenessProbe"),
+        (pytorch(pod={"activeDeadlineSeconds": 5}), {}, "template.spec.activeDeadlineSeconds"),
         (pytorch(pod={"hostname": "a"}), {}, "spec.hostname"),
         (pytorch() | {"metadata": {"name": "job", "finalizers": ["a.b/c"]}}, {}, "metadata.finalizers"),
         (pytorch(container(name="main")), {}, r"containers\[1\].name"),

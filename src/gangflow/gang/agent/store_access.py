@@ -97,7 +97,7 @@ class StoreAccess:
     def cloud_variables(self) -> dict[str, str]:
         """Return those with which the agent and its tasks open a bucket."""
         given = self._config.cloud_variables
-        return cloud_variables.present() if given is None else given
+        return cloud_variables.for_store() if given is None else given
 
     async def call(self, function: Callable[..., T], *arguments: object) -> T:
         """Call a function that uses the store, in a thread unless that would take longer than the call."""
@@ -115,7 +115,8 @@ class StoreAccess:
         if is_bucket(address):
             await self._obstore.provide()
         if self._config.host.is_remote and address != RELAY:
-            await asyncio.to_thread(_check_reach, task)
+            with cloud_variables.in_environment(self.cloud_variables()):
+                await asyncio.to_thread(_check_reach, task)
         if is_bucket(address):
             with cloud_variables.in_environment(self.cloud_variables()):
                 return await asyncio.to_thread(open_store, address, self._relay)

@@ -43,6 +43,7 @@ class RankRun:
     role: str
     is_server: bool  # it never ends by itself
     decides: bool  # the attempt succeeds only if it does
+    finishing: float | None = None  # the seconds that it gets after those that decide; None sets no limit
     state: RankState = RankState.LOADING
     cause: Cause | None = None
     is_cause_guessed: bool = False  # its agent was lost, and the launcher may know why
@@ -77,7 +78,7 @@ def _rank(task_spec: TaskSpec, number: int, slot: Slot, role: str) -> RankRun:
     rendezvous = task_spec["framework"]
     if rendezvous and "job" in rendezvous:
         replica = replicas.replica_of(rendezvous["job"], number)
-        return RankRun(number, slot, role, replica.spec["is_server"], replica.decides)
+        return RankRun(number, slot, role, replica.spec["is_server"], replica.decides, replica.spec["finishing"])
     is_awaited = not rendezvous or role in rendezvous["awaited"]
     return RankRun(number, slot, role, not is_awaited, is_awaited)
 

@@ -5,6 +5,7 @@ import dataclasses
 from gangflow.core.causes import COLLECTIVE_FAILURES, Cause
 from gangflow.core.gang import TaskSpec
 from gangflow.core.records import Placed, Usage, Verdict
+from gangflow.gang import replicas
 from gangflow.gang.bad_nodes import may_be_the_nodes, signature
 from gangflow.gang.leader.ranks import RankRun, Ranks
 from gangflow.gang.policy import STALLS, culprit
@@ -27,6 +28,9 @@ def verdict_of(task_spec: TaskSpec, attempt: int, ranks: Ranks, findings: Findin
         return new_verdict(task_spec, attempt, results)
     causes = [_placed(ranks, rank, rank.cause) for rank in ranks.failed if rank.cause]
     cause = _main_cause(ranks, causes, findings)
+    rendezvous = task_spec["framework"]
+    if rendezvous and "job" in rendezvous and not findings.overdue and replicas.is_final(rendezvous["job"], cause):
+        cause["final"] = True
     bystanders = [_brief(other) for other in causes if other["rank"] != cause.get("rank")]
     return new_verdict(task_spec, attempt, results, cause, bystanders)
 

@@ -24,6 +24,8 @@ class JobRole(NamedTuple):
     marks: Mapping[str, str]  # the labels and annotations that the controller adds, with references too
     deciding: int  # how many of its first replicas must succeed
     is_server: bool  # it never ends by itself
+    finishing: float | None = None  # the seconds that it gets after the job's success; None sets no limit
+    restart_policy: str = "OnFailure"
 
 
 class Job(NamedTuple):

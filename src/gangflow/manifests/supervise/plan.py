@@ -19,13 +19,14 @@ from gangflow.manifests.kinds.training.kind import TrainingKind
 from gangflow.manifests.run.choice import Manifest
 from gangflow.manifests.schema import Problem
 from gangflow.manifests.supervise import training, trainjob
-from gangflow.manifests.supervise.job import Job
+from gangflow.manifests.supervise.job import Job, reference
 from gangflow.manifests.supervise.template import MAIN, Hosts, Template
 from gangflow.runner import debug_log, plan
 from gangflow.runner.code import editables
 from gangflow.runner.script import resume
 from gangflow.runner.script.folders import ScriptFolders
 from gangflow.runner.script.plan import ScriptPlan
+from gangflow.store.cloud_variables import OF_STORE, OF_TEMPLATE
 
 if TYPE_CHECKING:
     from gangflow.runner.code.code_package import Request
@@ -55,6 +56,7 @@ class SupervisedPlan(ScriptPlan):
         manifest.refuse([*job.problems, *(problem for each in self._templates for problem in each.problems)])
         for each in self._templates:
             debug_log.hide_credentials({it["name"]: it.get("value", "") for it in each.main["env"]})
+        self._obeys_never = retries is None and job.retries > 0
         size = len(job.hosts)
         self._is_one_role = bool(script.spares) and len(job.roles) > 1
         if self._is_one_role:
@@ -73,7 +75,7 @@ class SupervisedPlan(ScriptPlan):
             self.notices.append(f"{manifest.title} uses {manifest.runtime}.")
         if retries is None and job.retries:
             times = "once" if job.retries == 1 else f"up to {job.retries} times"
-            self.notices.append(f"After any failure all replicas restart, {times}. --retries changes that.")
+            self.notices.append(f"After a failure all replicas restart, {times}. --retries changes that.")
 
     def request(self) -> "Request":
         """The image holds the code, so only what --include names is sent."""
@@ -120,7 +122,11 @@ class SupervisedPlan(ScriptPlan):
             "roles": roles,
             "awaited": list(roles),
             "port": None,
-            "job": {"roles": specs, "defaults": jax.DEFAULTS if self._job.is_jax else {}},
+            "job": {
+                "roles": specs,
+                "defaults": jax.DEFAULTS if self._job.is_jax else {},
+                "obeys_never": self._obeys_never,
+            },
         }
 
     def _role(self, name: str, nodes: int, own: dict[str, Any]) -> Role:
@@ -174,6 +180,12 @@ class SupervisedPlan(ScriptPlan):
         resources = main.get("resources", {})
         requests = dict.fromkeys(("cpu", "memory")) | resources.get("requests", {})
         sources = [*({"secretRef": {"name": name}} for name in pod.secrets), *main.get("envFrom", ())]
+        own = [each for each in main["env"] if each["name"].startswith("AWS_")]
+        if pod.secrets and (own or main.get("envFrom")):  # copies tell the store's AWS variables from the template's
+            sources += [{"secretRef": {"name": name}, "prefix": OF_STORE} for name in pod.secrets]
+            sources += [it | {"prefix": OF_TEMPLATE + it.get("prefix", "")} for it in main.get("envFrom", ())]
+            copies = {OF_TEMPLATE + each["name"]: reference(each["name"]) for each in own}
+            main = main | {"env": [*main["env"], *({"name": name, "value": text} for name, text in copies.items())]}
         main = main | {"workingDir": main.get("workingDir"), "resources": resources | {"requests": requests}}
         spec = template.pod["spec"] | {"tolerations": [*pod.tolerations, *template.pod["spec"].get("tolerations", ())]}
         others = [each for each in spec["containers"] if each["name"] != MAIN]

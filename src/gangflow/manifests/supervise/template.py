@@ -14,7 +14,7 @@ from gangflow.core.gang import ReplicaSpec
 from gangflow.gang import replicas
 from gangflow.kube.objects import MANAGED_BY, Object, dig, labels_of
 from gangflow.manifests.schema import Problem, join
-from gangflow.manifests.supervise.job import Job, JobRole, reference
+from gangflow.manifests.supervise.job import NO_DEADLINE, Job, JobRole, reference
 
 MAIN = "main"  # the name of an agent's container
 _OURS = "/gangflow"
@@ -89,6 +89,8 @@ class Template:
             "peers": sorted(set(map(int, re.findall(rf"{replicas.HOST}(\d+)", texts)))),
             "deciding": self._role.deciding,
             "is_server": self._role.is_server,
+            "finishing": self._role.finishing,
+            "restart_policy": self._role.restart_policy,
         }
 
     def _refuse(self, path: str, message: str) -> None:
@@ -107,6 +109,8 @@ class Template:
         for name in ("hostname", "subdomain", "setHostnameAsFQDN"):
             if spec.get(name):
                 self._refuse(f"{path}.{name}", "a gang's pods find their leader by names of their own. Remove this.")
+        if spec.get("activeDeadlineSeconds"):  # the pod would be replaced, as a lost one is
+            self._refuse(f"{path}.activeDeadlineSeconds", NO_DEADLINE)
         if dig(self.pod, "metadata", "finalizers"):
             message = "the gang could not remove its pods. Remove this."
             self._refuse(f"{self._role.path}.metadata.finalizers", message)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from gangflow.gang import replicas
 from gangflow.kube.objects import QUEUE_LABEL, Object, labels_of
+from gangflow.manifests import restart
 from gangflow.manifests.kind import Network
 from gangflow.manifests.kinds.training.kind import TrainingKind
 from gangflow.manifests.kinds.training.model import PREFIX, Replica, Training
@@ -14,7 +15,7 @@ from gangflow.manifests.schema import Problem
 from gangflow.manifests.supervise.job import NO_DEADLINE, NOT_RESUMED, USUAL_RETRIES, Job, JobRole, reference
 
 _ANY = 918_273_645  # a replica's number that no other value holds, to find where the kind puts it
-_FIRST = ("Chief", "Master", "Scheduler", "Worker", "Tuner")  # in the order of ranks; all other roles are servers
+_FIRST = ("Chief", "Master", "Scheduler", "Worker", "Tuner")  # in the order of ranks; the others serve, or evaluate
 _SCHEDULING = {
     "minAvailable": "a gang starts whole. Remove this.",
     "queue": "a gang's PodGroup names no queue. Remove this, or use Kueue's label.",
@@ -51,6 +52,8 @@ def _role(job: Training, name: str) -> JobRole:
     # Under a chief with parameter servers, TensorFlow's workers are servers too.
     serves_chief = name == "Worker" and job.count("PS") > 0 and job.first_of("Chief", "Master", "Worker") != name
     deciding = sum(each.role == name for each in job.kind.goal(job).replicas)
+    is_evaluator = name == "Evaluator"  # which may still have the last checkpoint before it, or may never end
+    is_left_running = job.spec["runPolicy"].get("cleanPodPolicy", "None") == "None"
     marks = job.job_labels() | {PREFIX + "replica-type": name.lower()}
     return JobRole(
         name=name.lower(),
@@ -62,7 +65,9 @@ def _role(job: Training, name: str) -> JobRole:
         ports=list({(it["containerPort"], it.get("protocol", "TCP")): it for it in job.service_ports(name)}.values()),
         marks=marks | {PREFIX + "replica-index": reference(replicas.INDEX)},
         deciding=deciding,
-        is_server=not deciding and (name not in _FIRST or serves_chief),
+        is_server=not deciding and not is_evaluator and (name not in _FIRST or serves_chief),
+        finishing=None if is_left_running and not is_evaluator else replicas.FINISHING_SECONDS,
+        restart_policy=_restart_policy(job, name),
     )
 
 
@@ -81,10 +86,19 @@ def _variables(job: Training, role: str) -> dict[str, str]:
     return variables
 
 
+def _restart_policy(job: Training, role: str) -> str:
+    """Return a role's policy, unless the annotation or torchrun would restart it after any failure."""
+    if restart.is_gang(job.object) or job.spec.get("elasticPolicy", {}).get("maxRestarts"):
+        return "OnFailure"
+    return job.roles[role].restart_policy
+
+
 def _retries(job: Training) -> int:
-    restarts = any(role.restart_policy != "Never" for role in job.roles.values() if role.replicas)
-    of_pods = job.spec["runPolicy"].get("backoffLimit", USUAL_RETRIES) if restarts else 0
-    return int(max(of_pods, job.spec.get("elasticPolicy", {}).get("maxRestarts", 0)))
+    policies = {role.restart_policy for role in job.roles.values() if role.replicas}
+    limit = job.spec["runPolicy"].get("backoffLimit", USUAL_RETRIES + 1)
+    # The operator fails the job at the restart that reaches the limit.
+    of_pods = limit - 1 if policies != {"Never"} or restart.is_gang(job.object) else 0
+    return int(max(of_pods, job.spec.get("elasticPolicy", {}).get("maxRestarts", 0), 0))
 
 
 def _problems(job: Training) -> Iterator[Problem]:
