@@ -231,10 +231,11 @@ def test_only_the_permissions_that_no_rule_shows_are_asked_about(configure, serv
 
 def test_the_launcher_keeps_its_certificate_authorities(project):
     code = """if True:
-        import os, ssl
+        import os, ssl, types
         from gangflow.gang.backends import base, registry
         from gangflow.core.settings import Settings
-        registry.BACKENDS[0].create(base.BackendContext(None, Settings({}), print))
+        records = types.SimpleNamespace(store=None)
+        registry.BACKENDS[0].create(base.BackendContext(records, Settings({}), print))
         print(os.environ["SSL_CERT_FILE"], ssl.create_default_context().cert_store_stats()["x509"])
     """
     file = str(project.write("authority.pem", self_signed("authority")[0]))

@@ -40,6 +40,7 @@ def test_a_leader_finds_its_member_behind_an_agent_of_another_gang():
             with contextlib.closing(Connection(reader, writer)) as connection:
                 if await connection.authenticate(token, calling=False):
                     hello = {"op": "hello", "id": "b", "slot": 1, "has_old_task": False, "obstore_platform": None}
+                    hello |= {"last_task": None, "last_rank": None, "late_notes": None}
                     connection.send(hello | {"address": "::1", "rank_ports": [], "node": "n", "about": {}})
                     await asyncio.Event().wait()
 
@@ -48,7 +49,7 @@ def test_a_leader_finds_its_member_behind_an_agent_of_another_gang():
         with contextlib.closing(stranger), contextlib.closing(member):
             membership = Membership(CONFIG, Changes(), SimpleNamespace(on_joined=lambda slot, hello: met.set()))
             membership.member_up({"slot": 1, "id": "b", "host": "::1", "port": choices(1)[0]})
-            await met.wait()
+            await asyncio.wait_for(met.wait(), 60)
             return [slot.id for slot in membership.all()]
 
     assert asyncio.run(meet()) == ["b"]

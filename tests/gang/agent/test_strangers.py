@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import pickle
+import re
 import socket
 import stat
 from pathlib import Path
@@ -30,12 +31,14 @@ class Marker:
 
 
 def test_a_local_agent_listens_on_loopback_and_ignores_strangers(project):
-    project.flow(flows.gang("print('up')\nwhile not os.path.exists('go'):\n    time.sleep(0.05)", size=2))
+    body = "print('up', os.environ['KUBEFLOW_TRAINER_SERVER_URL'])\nwhile not os.path.exists('go'): time.sleep(0.05)"
+    project.flow(flows.gang(body, size=2))
     run = project.start("run")
     run.wait_for(r"\] up", count=2)
     leader, member = project.records().open_attempts()["train"]["members"]
-    ((host, port),) = listening(member["pid"])
-    assert (host, listening(leader["pid"])) == ("127.0.0.1", [])
+    for_progress = {(host, int(port)) for host, port in re.findall(r"up http://(127\.[\d.]+):(\d+)", run.text)}
+    ((host, port),) = set(listening(member["pid"])) - for_progress
+    assert (host, set(listening(leader["pid"])) - for_progress) == ("127.0.0.1", set())
     assert stat.S_IMODE(os.stat(leader["folder"]).st_mode) == 0o700
 
     assert asyncio.run(connection.dial(host, port, "a wrong token", "a member")) is None

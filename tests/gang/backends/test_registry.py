@@ -1,5 +1,7 @@
 """Every listed back end has the whole protocol, and is chosen for its own gangs and members."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from gangflow.core.gang import Role
@@ -14,7 +16,7 @@ def lacking(implementation, protocol):
 
 @pytest.mark.parametrize("backend", registry.BACKENDS, ids=lambda backend: backend.name)
 def test_it_has_the_whole_protocol(backend):
-    context = base.BackendContext(None, Settings({}), print, spawner=object())
+    context = base.BackendContext(SimpleNamespace(store=None), Settings({}), print, spawner=object())
     assert lacking(backend.create(context), base.Backend) == []
     assert lacking(backend.control(), base.Control) == []
 

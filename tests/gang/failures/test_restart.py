@@ -134,9 +134,8 @@ def test_a_leader_that_was_given_up_for_lost_writes_nothing_more(project):
     run.wait_for(r"\] up")
     records, lost = project.records(), {"kind": "node_lost", "message": "as its launcher saw it"}
     leader = records.open_attempts()["start"]["members"][0]["pid"]
-    records.abandon_open_attempt(
-        {"task": "start", "size": 1, "nproc": 1, "lineage": "", "run": records.id, "program": {}, "work": {}}, lost
-    )
+    spec = {"task": "start", "size": 1, "nproc": 1, "lineage": "", "run": records.id}
+    records.abandon_open_attempt(spec | {"framework": None, "program": {}, "work": {}}, lost)
     project.write("go", "")
     run.wait()
     assert [verdict["cause"] for verdict in records.verdicts("start")] == [lost, None]
