@@ -152,7 +152,7 @@ def test_a_stopped_rank_and_a_silent_gang_are_named_with_no_pytorch_and_no_signa
 
 def test_a_hang_in_pods_is_named_with_its_node_for_a_command_that_is_not_python(project, cluster):
     command = "if [ $RANK = 1 ]; then kill -STOP $$; fi; sleep 600"
-    run = project.launch("--nodes", "2", "--with", "kubernetes", "--", "sh", "-c", command, env=SOON)
+    run = project.launch("--nodes", "2", "--with", "kubernetes", "--name", "sh", "sh", "-c", command, env=SOON)
     (node,) = run.wait_for(r"Hang: rank 1 on (\S+) has a process that is stopped by a signal")
     (start,) = project.records("sh").open_attempts().values()
     assert node == start["members"][1]["kubernetes-node-name"]
