@@ -37,6 +37,7 @@ _TOKEN = (
 )
 _PIECE = r"""[^\s"'=,;:]+"""
 _NAMES_A_HASH = r"(?i)(rev|revision|commit|sha\d*|hash|digest|md5|checksum|checkout|ref|version|id|image)$"
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")  # compiled here, or every task would for its artifacts' names
 _SHORTEST_SECRET = 4  # characters
 _SHORTEST_VARIABLE = 8  # a shorter value, such as a seed, may well be an argument too
 _MIXED = 0.4  # the share of a random text's characters that are of another class than the one before
@@ -52,7 +53,7 @@ class _Span(NamedTuple):
 
 def names_a_credential(name: str) -> bool:
     """Return whether an option, a variable or a key of that name may hold a credential."""
-    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    words = [word.lower() for word in _WORD.findall(name)]
     if not words or words[-1] in _ONLY_ABOUT_ONE:
         return False
     if any(word in "".join(words) for word in _ALWAYS):
