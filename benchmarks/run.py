@@ -60,7 +60,7 @@ def main():
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)}; all by default")
     parser.add_argument("-n", "--repetitions", type=int, help="of each side (default: 5; long rows: 3)")
     parser.add_argument("--warmups", type=int, default=1, help="uncounted repetitions before those (default: 1)")
-    parser.add_argument("--metaflow-python", type=os.path.abspath, default=sys.executable, help="a Python with Metaflow")
+    parser.add_argument("--metaflow-python", type=os.path.abspath, default=sys.executable, help="one with Metaflow")
     options = parser.parse_args()
     if unknown := [name for name in options.rows if name not in ROWS]:
         parser.error(f"there is no row {unknown[0]}; choose from {', '.join(ROWS)}")
