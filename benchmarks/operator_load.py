@@ -2,7 +2,7 @@
 
 Both sides make the same objects, with the same client and the same number of workers. A side's time runs from its first
 request until a watch has shown every Job. It installs the JobSet CRD on the cluster that GANGFLOW_TEST_CLUSTER names,
-and needs Linux. With --trainjobs the operator gets suspended TrainJobs that come to such JobSets, and has no baseline.
+and needs Linux. With --trainjobs the operator gets TrainJobs of 5 Jobs and 6 pending pods, and has no baseline.
 """
 
 import argparse
@@ -49,10 +49,11 @@ def jobsets(space, count):
 
 
 def trainings(space, count):
-    node = trainjobs.step("node", template(POD["spec"]["containers"][0] | {"name": "node"}))
-    space.apply(trainjobs.runtime(node, entry("a", pod=POD, replicas=JOBS_EACH - 1)))
+    pod = template(POD["spec"]["containers"][0] | {"name": "node"})
+    pod["spec"]["schedulingGates"] = [{"name": "gangflow/benchmark"}]  # no cluster of ours could run them all
+    space.apply(trainjobs.runtime(trainjobs.step("node", pod), entry("a", pod=pod, replicas=JOBS_EACH - 1)))
     for number in range(count):
-        job = trainjobs.trainjob(suspend=True, trainer={"numNodes": 2})
+        job = trainjobs.trainjob(trainer={"numNodes": 2})
         yield job | {"metadata": {"name": f"tj{number}", "namespace": space.name}}
 
 
@@ -121,6 +122,7 @@ def operated(space, count, idle, jobs=jobsets):
         found["idle passes"] = metric("gangflow_operator_pass_seconds_count") - passes
         found["idle, % of a core"] = (metric("process_cpu_seconds_total") - settled) / idle * 100
         found["idle writes"] = metric("gangflow_operator_writes_total") - writes
+    found["pods"] = len(space.all("Pod"))
     operator.signal(signal.SIGTERM)
     operator.wait()
     return found
@@ -135,7 +137,14 @@ def measure(side, options, variables, idle):
     with tempfile.TemporaryDirectory() as folder, rig.new_space(folder, variables) as space:
         found = side(space, options.trainjobs or options.jobsets, idle)
         print("; ".join(f"{name}: {value:.2f}" for name, value in found.items()), file=sys.stderr)
-        for kind in (("TrainJob", "", trainjobs.API_VERSION), ("JobSet",), ("Job",), ("Service",), ("Event",)):
+        for kind in (
+            ("TrainJob", "", trainjobs.API_VERSION),
+            ("JobSet",),
+            ("Job",),
+            ("Pod",),
+            ("Service",),
+            ("Event",),
+        ):
             while space.ask("GET", space.path(*kind), params={"limit": 1})["items"]:
                 space.http.delete(space.path(*kind), params={"limit": 500, "propagationPolicy": "Background"})
     space.until(lambda: not space.kubectl("get", "--ignore-not-found", "namespace", space.name), patience=900)
