@@ -31,7 +31,7 @@ from gangflow.runner.api import Origin
 from gangflow.runner.script.resume import Repeated
 from gangflow.runner.script.run import ScriptRun
 from gangflow.store import lease, lookup, tags
-from gangflow.store.commands import command, on_run
+from gangflow.store.commands import on_run
 from gangflow.store.location import kind_of, locate, open_checked
 from gangflow.store.runs import RunRecords
 
@@ -281,10 +281,9 @@ class Again:
         records = self._records
         if not can_read_terminal():
             lines = "".join(f"\n  {question.variable}  for {question.label}" for question in questions)
-            again = command(records.store, "resume" if self._is_resumed else "rerun", records)
             raise GangflowError(
                 f"Run {records} has not stored these values, and there is no terminal to ask for them. "
-                f"Export each of these variables:{lines}\nThen try again: {again}"
+                f"Export each of these variables:{lines}\nThen give the same command again."
             )
         click.echo(f"Run {records} has not stored these values. What you type is not shown.", err=True)
         return [

@@ -91,6 +91,7 @@ def test_only_what_was_masked_is_asked_for_and_it_is_not_stored_then_either(proj
     assert "TOKEN  for --secret TOKEN" in refused
     assert "GANGFLOW_MASKED_1  for the token in argument 3" in refused
     assert "SEED" not in refused
+    assert "gangflow rerun" not in refused  # which would lack the options and arguments that were given
     shown = other.type_into([TOOL, "rerun", str(first), "--env", "SEED=9"], ["hunter3", "hunter4", "hunter-six"])
     assert "hunter" not in shown
     assert json.loads(other.copy("seen").read_text()) == [["--lr", "1", "hunter4"], "9", "hunter3"]
