@@ -113,6 +113,13 @@ def test_a_log_of_format_2_is_read_from_its_archive_and_its_recent_piece(project
     assert project.tool("logs", "chatty", "--tail", 1).stdout.endswith("] line 29\n")
 
 
+def test_a_sweep_of_format_2_gives_its_records_its_metrics_and_its_code(project):
+    shutil.copytree(STORED.with_name("format2") / "sweep-store", project.folder / ".gangflow")
+    assert re.findall(r"succeeded +(\S+)", project.tool("metrics", "fit_sweep").stdout) == ["0.5", "2"]
+    assert re.search(r"command +fit.py 4\n", project.tool("show", "fit").stdout)
+    assert "fitted 4 more" in project.tool("rerun", "fit", "--", "more").stdout
+
+
 def test_a_newer_format_is_refused(stored):
     (record,) = stored.folder.glob(".gangflow/flows/Stored/*/run.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format": FORMAT + 1}))
