@@ -1,7 +1,7 @@
 import pytest
 
 from gangflow.core.records import NO_ATTEMPT
-from gangflow.gang.policy import culprit, is_last_try, may_be_caught, wait_before_next
+from gangflow.gang.policy import culprit, has_run_out, is_last_try, may_be_caught, wait_before_next
 
 KINDS = {"x": "exception", "m": "out_of_memory", "p": "preempted", "n": "node_lost", ".": None}
 
@@ -100,3 +100,10 @@ def test_the_last_try(history, given, expected):
 )
 def test_what_may_be_caught(kind, attempt, expected):
     assert may_be_caught(verdict(kind, attempt)) is expected
+
+
+@pytest.mark.parametrize(
+    ("history", "is_spent"), [("", False), ("pp", False), ("xpp", False), ("xx", True), ("xxpn", True)]
+)
+def test_a_budget_that_was_renewed_is_renewed_again_after_a_disruption(history, is_spent):
+    assert has_run_out(verdicts(history), policy(retries=1)) is is_spent

@@ -76,6 +76,14 @@ def wait_before_next(verdicts: Sequence[Verdict], policy: FailurePolicy) -> floa
     return min(2.0**doublings, LONGEST_BACKOFF)
 
 
+def has_run_out(verdicts: Sequence[Verdict], policy: FailurePolicy) -> bool:
+    """Return whether the task is over, or was so before the disruptions that a renewed budget has since paid for."""
+    earlier = list(verdicts)
+    while earlier and earlier[-1]["cause"] and earlier[-1]["cause"]["kind"] in DISRUPTIONS:
+        earlier.pop()
+    return wait_before_next(verdicts, policy) is None or wait_before_next(earlier, policy) is None
+
+
 def hold_left(verdicts: Sequence[Verdict], policy: FailurePolicy, now: float) -> float:
     """Return for how many more seconds the agents of a task that is over are kept. `now` is the time."""
     cause = verdicts[-1]["cause"]

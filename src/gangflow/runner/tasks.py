@@ -97,7 +97,7 @@ class Tasks:
                 self._emit({"kind": "reused", "task": task.id, "verdict": done})
                 return done
             # A task that failed for good while no launcher watched is caught, or else gets its budget afresh.
-            is_spent = policy.wait_before_next(own, step.policy) is None
+            is_spent = policy.has_run_out(own, step.policy)
             if is_spent and not self._renews_budgets and policy.hold_left(own, step.policy, time.time()):
                 is_spent = False  # its gang is still held
             earlier = [records.id for records in self._history.runs_for(task.node.name)]

@@ -149,7 +149,7 @@ async def _run_gang(launch: Launch, gang: Gang, folders: ScriptFolders | None) -
     loop = asyncio.get_running_loop()
     verdicts = await asyncio.to_thread(records.verdicts, assignment["task"])
     updated = await asyncio.to_thread(code_versions.newest, records, assignment) if verdicts else assignment
-    if launch.is_attended and policy.wait_before_next(verdicts, updated["policy"]) is None:
+    if launch.is_attended and policy.has_run_out(verdicts, updated["policy"]):
         assignment["policy"]["since"] = len(verdicts)  # it failed for good with no launcher, and gets a new budget
 
     def say(text: str) -> None:
