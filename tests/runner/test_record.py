@@ -205,7 +205,8 @@ def test_every_older_run_is_described_and_compared():
     assert {run["kind"] for _, run in found} >= {"flow", "script"}
     for records, run in found:
         rows = description.describe(records, run)
-        assert rows["run"] == str(records) and "older gangflow" in rows["note"]
+        assert rows["run"] == str(records)
+        assert ("older gangflow" in rows.get("note", "")) == (not records.flow.startswith("fit"))  # which has a record
         assert description.compare([(records, run)] * 2) == {}
         assert not code_changes.between((records, run), (records, run))
 
