@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import shutil
 import tempfile
 import threading
@@ -254,18 +255,19 @@ def test_a_chunk_that_a_running_task_found_stored_outlives_gc(project, store):
         while rank and not os.path.exists("go"):
             time.sleep(0.02)
     """
-    project.flow(gang(body, size=2, then="result(len(inputs[0].x))"))
+    padding = f"# {random.Random(0).randbytes(600).hex()}"  # so that the code is never held inline, and takes 2 blobs
+    project.flow(gang(body, size=2, top=padding, then="result(len(inputs[0].x))"))
     old = add_run(store, 1, artifacts={"x": large("a")})
     running = project.start("run")
-    eventually(lambda: len(store.keys("blobs")) == 4)
+    eventually(lambda: len(store.keys("blobs")) == 6)
     for _ in range(2):
         shown = project.tool("gc", "--older-than", "1d", "--latest-too", "--grace", "0").stdout
         assert f"when these runs have ended: F/{running.run_id}" in shown
-    assert (store.keys(old.folder), store.keys("blobs")) == ([], [])
+    assert (store.keys(old.folder), len(store.keys("blobs"))) == ([], 2)
     project.write("go", "")
     assert running.wait().result == 2000
     project.tool("gc", "--grace", "0")
-    assert (len(store.keys("blobs")), store.keys("trash")) == (4, [])
+    assert (len(store.keys("blobs")), store.keys("trash")) == (6, [])
 
 
 def test_flows_lose_nothing_to_collectors_that_never_pause(project, store):

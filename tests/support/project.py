@@ -22,7 +22,7 @@ from gangflow import *
 
 
 def result(value):
-    print("RESULT " + json.dumps(value) + "\\n", end="", flush=True)  # one write, as processes may share the stream
+    print("RESULT " + json.dumps(value), flush=True)
 
 
 """

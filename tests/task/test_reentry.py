@@ -77,7 +77,8 @@ def fit(nodes):
     trainer = pl.Trainer(accelerator="cpu", strategy="ddp", devices=2, num_nodes=nodes, max_steps=2, **quiet)
     model = Line()
     trainer.fit(model, torch.utils.data.DataLoader(torch.rand(16, 1)))
-    result([trainer.global_rank, trainer.world_size, model.layer.weight.item()])
+    seen = [trainer.global_rank, trainer.world_size, model.layer.weight.item()]
+    print(f"RESULT {seen}\\n", end="", flush=True)  # in one write, since a node's processes share the stream
 """
 
 
