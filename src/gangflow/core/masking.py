@@ -63,6 +63,11 @@ def names_a_credential(name: str) -> bool:
     return words[-1] != "ntoken" and (words[-1] in _AT_THE_END or words[-1].endswith(("token", "accesskey")))
 
 
+def may_be_a_credential(name: str, value: object) -> bool:
+    """Return whether a value under that name may be a credential, which None and a boolean cannot."""
+    return names_a_credential(name) and value is not None and not isinstance(value, bool)
+
+
 def secret_values(secrets: Mapping[str, str], env: Mapping[str, str], inherited: Mapping[str, str]) -> dict[str, str]:
     """Return, by name, the variables whose values are masked wherever they occur.
 

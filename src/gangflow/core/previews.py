@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from gangflow.core import redaction
-from gangflow.core.masking import Masker, names_a_credential
+from gangflow.core.masking import Masker, may_be_a_credential
 from gangflow.core.records import MASK
 
 LONGEST = 200  # characters
@@ -34,7 +34,7 @@ def preview(name: str, value: object) -> str | None:
 
 def _named(key: object, value: object) -> Iterator[str]:
     name = key[-LONGEST:] if type(key) is str else ""
-    if names_a_credential(name) and value is not None and type(value) is not bool:
+    if may_be_a_credential(name, value):
         yield MASK
     else:
         yield from _pieces(value, name)

@@ -154,7 +154,7 @@ def with_texts(ref: Ref, name: str, value: object) -> Ref:
     ref = ref.copy()
     if isinstance(value, dict) and len(parts) <= _MAX_PARTS and any(path for path, _, _ in parts):
         ref["parts"] = [[".".join(path), text_of(path[-1], item, is_secret) or "…"] for path, item, is_secret in parts]
-    text = text_of(name, value, _is_secret(name, value))
+    text = text_of(name, value, masking.may_be_a_credential(name, value))
     if text:
         ref["text"] = text
     return ref
@@ -162,16 +162,12 @@ def with_texts(ref: Ref, name: str, value: object) -> Ref:
 
 def _parts(name: str, value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], object, bool]]:
     """Yield the values in nested mappings, each with its keys and with whether it may be a credential."""
-    is_secret = _is_secret(name, value)
+    is_secret = masking.may_be_a_credential(name, value)
     if is_secret or not isinstance(value, dict) or not value or len(path) == _MAX_DEPTH:
         yield path, value, is_secret
         return
     for key, item in dict.items(value):
         yield from _parts(str(key), item, (*path, str(key)))
-
-
-def _is_secret(name: str, value: object) -> bool:
-    return masking.names_a_credential(name) and value is not None and not isinstance(value, bool)
 
 
 def stored_code(
