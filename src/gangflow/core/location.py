@@ -6,12 +6,13 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__))  # a folder, or in a pod a 
 IMPORT_ROOT = os.path.dirname(PACKAGE)  # the entry of `sys.path` that leads to it
 _SITES = frozenset({"site-packages", "dist-packages"})
 PROBE_COPY = "_gangflow_probe.py"  # the name of `gang/hangs/probe.py` in a script's Python
+STACK_HOOK_COPY = "_gangflow_stack_hook.py"  # and that of `gang/hangs/stack_hook.py`
 CALL_MAIN = "_gangflow_call.py"  # the main file of a rank of `gangflow.call`
 
 
 def is_ours(file: str) -> bool:
     """Return whether the file is part of gangflow's source."""
-    return file.startswith(PACKAGE + os.sep) or file.endswith((os.sep + PROBE_COPY, os.sep + CALL_MAIN))
+    return file.startswith(PACKAGE + os.sep) or os.path.basename(file) in (PROBE_COPY, STACK_HOOK_COPY, CALL_MAIN)
 
 
 def is_installed(path: str) -> bool:

@@ -1,7 +1,6 @@
 """A task's connection to its agent: the attempt's spec, the barrier, reports and remote calls."""
 
 import atexit
-import faulthandler
 import os
 import resource
 import socket
@@ -17,7 +16,7 @@ from gangflow.core.metrics import URL_VARIABLE, past_proxy
 from gangflow.core.records import Result
 from gangflow.flow import metaflow
 from gangflow.gang import debugger, protocol
-from gangflow.gang.agent.config import STACKS_FILE, STACKS_SIGNAL
+from gangflow.gang.hangs import stack_hook
 from gangflow.store import blobs, cloud_variables
 from gangflow.store.location import open_store
 from gangflow.store.relay import StoreRequest, StoreResponse
@@ -54,7 +53,12 @@ class AgentClient:
 
     def begin(self) -> None:
         """Give this process the task's working folder and variables, and let it show its stack."""
-        self.show_stacks()
+        folder = self.attempt_spec["folder"]
+        for name in os.listdir(folder):
+            if name.startswith((stack_hook.CRASH_FILE, stack_hook.STACKS_FILE)):  # of an earlier attempt
+                os.unlink(os.path.join(folder, name))
+        if self.attempt_spec["path"]:  # a script's Pythons do this in their `sitecustomize`
+            stack_hook.install(folder)
         os.chdir(self.attempt_spec["cwd"])
         os.environ.update(self.attempt_spec["environment"])
         os.environ.setdefault("PYTHONUNBUFFERED", "1")  # for subprocesses
@@ -62,13 +66,6 @@ class AgentClient:
         if stand_in or self.attempt_spec["source"]:
             folders = (stand_in, os.environ.get("PYTHONPATH"), self.attempt_spec["source"])
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-
-    def show_stacks(self) -> None:
-        """Have this process write its stacks to the agent's file when it is signalled, or when it crashes."""
-        path = f"{self.attempt_spec['folder']}/{STACKS_FILE}"
-        stacks = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC)
-        faulthandler.enable(stacks)
-        faulthandler.register(STACKS_SIGNAL, stacks)
 
     def show_collectives(self) -> None:
         """Let the agent see the collectives of this process and of those that it starts, if the gang is watched."""

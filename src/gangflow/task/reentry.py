@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from gangflow.core import wire
 from gangflow.flow.flowspec import STEP_ARGUMENTS, FlowSpec
 from gangflow.gang import debugger, tracebacks
+from gangflow.gang.hangs import stack_hook
 from gangflow.gang.protocol import Reenter
 from gangflow.task.agent_client import AgentClient
 from gangflow.task.main import Task
@@ -29,7 +30,7 @@ def run(flow: type[FlowSpec], given: Sequence[str]) -> int:
     connection.sendall(wire.encode(Reenter(op="reenter", pid=os.getpid())))
     agent = AgentClient(connection.detach())
     if agent.attempt_spec["is_task"]:
-        agent.show_stacks()
+        stack_hook.install(agent.attempt_spec["folder"])
         return Task(agent).run_step(flow)
     me = os.getpid()
     try:

@@ -1,22 +1,19 @@
 """The task process of a script: it runs the command. Its agent looks after the durable folders."""
 
-import fcntl
 import os
 import pkgutil
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, cast
 
 from gangflow.core.debug import ignoring
 from gangflow.core.gang import is_watched_for_hangs
-from gangflow.core.location import PROBE_COPY
+from gangflow.core.location import PROBE_COPY, STACK_HOOK_COPY
 from gangflow.exception import StoreError
 from gangflow.gang import replicas
-from gangflow.gang.agent.config import STACKS_SIGNAL
 from gangflow.gang.forkserver.late_notes import VARIABLE
 from gangflow.gang.protocol import ScriptWork
 from gangflow.task.agent_client import AgentClient
@@ -32,6 +29,7 @@ _HOOK_FILES = {
     "_gangflow_pdb_hook.py": ("gangflow.gang.debugger", "hook.py"),
     "_gangflow_prompts.py": ("gangflow.gang.debugger", "prompts.py"),
     PROBE_COPY: ("gangflow.gang.hangs", "probe.py"),
+    STACK_HOOK_COPY: ("gangflow.gang.hangs", "stack_hook.py"),
 }
 
 
@@ -80,8 +78,6 @@ class Script:
         _write_hook(self._hook)
         if not is_watched_for_hangs(self._agent.attempt_spec["task_spec"]):
             (self._hook / PROBE_COPY).unlink(missing_ok=True)
-        for path in self._hook.glob("*.pid"):
-            path.unlink()
         if self._agent.attempt_spec["task_spec"]["policy"]["pdb"]:
             (self._hook / _POST_MORTEM).touch()
         else:
@@ -114,7 +110,6 @@ class Script:
         signals: list[int] = []
         for number in (signal.SIGTERM, signal.SIGALRM):
             signal.signal(number, lambda number, _: signals.append(number))
-        signal.signal(STACKS_SIGNAL, lambda *_: self._ask_for_stacks())
         process = self._held.release(command, variables) if self._held else None
         if can_be_held(command, variables):
             variables[VARIABLE] = ""
@@ -133,19 +128,6 @@ class Script:
         if rendezvous and "job" in rendezvous:
             return replicas.container(rendezvous["job"], attempt["rank"], os.environ)
         return _command(self._work, attempt["folder"]), dict(os.environ)
-
-    def _ask_for_stacks(self) -> None:
-        """Signal each Python of the command that still holds its lock.
-
-        The oldest is last: a dump is read from its end.
-        """
-        for path in sorted(self._hook.glob("*.pid"), key=os.path.getmtime, reverse=True):
-            with path.open() as file, ignoring(ProcessLookupError):
-                try:
-                    fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except OSError:
-                    os.kill(int(path.stem), STACKS_SIGNAL)
-                    time.sleep(0.02)
 
 
 def can_be_held(command: list[str], variables: dict[str, str]) -> bool:

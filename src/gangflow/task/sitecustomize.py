@@ -4,21 +4,17 @@ This file is copied onto the script's PYTHONPATH. It runs in whatever Python the
 ours, except in the Python that `task/held_python.py` has started.
 """
 
-import faulthandler
 import fcntl
 import os
 import resource
-import signal
 import sys
 from types import ModuleType
 
 
-def _offer_stacks(folder: str) -> None:
-    stacks = os.open(os.path.join(folder, os.pardir, "stacks"), os.O_WRONLY | os.O_APPEND)
-    faulthandler.enable(stacks)
-    faulthandler.register(signal.SIGRTMAX - 5 if sys.platform == "linux" else signal.SIGUSR2, stacks)  # STACKS_SIGNAL
-    # The lock ends with an exec, as the handler does, and then the signal would kill.
-    fcntl.lockf(os.open(os.path.join(folder, f"{os.getpid()}.pid"), os.O_WRONLY | os.O_CREAT), fcntl.LOCK_EX)
+def _take_module(name: str) -> ModuleType:
+    """Import a module of this folder, and leave no trace of it in `sys.modules`."""
+    __import__(name)
+    return sys.modules.pop(name)
 
 
 def _hold_sentinels(folder: str) -> None:
@@ -54,8 +50,7 @@ def _hold_sentinels(folder: str) -> None:
 
 def _offer_debugger(folder: str) -> ModuleType:
     """Have pdb's prompt appear on the run's terminal, and return the module that does it."""
-    __import__("_gangflow_pdb_hook")
-    hook = sys.modules.pop("_gangflow_pdb_hook")
+    hook = _take_module("_gangflow_pdb_hook")
     hook.install(
         os.path.join(os.path.dirname(folder), "door"), lambda: hook.load(os.path.join(folder, "_gangflow_prompts.py"))
     )
@@ -65,10 +60,10 @@ def _offer_debugger(folder: str) -> ModuleType:
 def _offer_collectives(folder: str) -> None:
     """Let the agent see this Python's collectives, if it ever makes a process group."""
     try:
-        __import__("_gangflow_probe")
+        probe = _take_module("_gangflow_probe")
     except (ImportError, SyntaxError):
         return  # the gang is not watched, or this Python is too old
-    sys.modules.pop("_gangflow_probe").install(os.path.dirname(folder))
+    probe.install(os.path.dirname(folder))
 
 
 def _give_way() -> None:
@@ -106,8 +101,7 @@ def _serve_restarts(folder: str) -> bool:
     notes = os.path.join(os.path.dirname(folder), "standby")
     if hold:
         _hold(folder, notes, source, hold, environment)
-    __import__("_gangflow_late_notes")
-    sys.modules.pop("_gangflow_late_notes").watch(notes)
+    _take_module("_gangflow_late_notes").watch(notes)
     return bool(hold)
 
 
@@ -116,10 +110,11 @@ if __name__ == "sitecustomize":
     _was_standby = "GANGFLOW_STANDBY" in os.environ and _serve_restarts(os.path.dirname(__file__))
     _hold_sentinels(os.path.dirname(__file__))
     _offer_collectives(os.path.dirname(__file__))
+    _stack_hook = _take_module("_gangflow_stack_hook")
     sys.path.remove(os.path.dirname(__file__))
     if not _was_standby:
         _give_way()
     if os.path.exists(os.path.join(os.path.dirname(__file__), "post-mortem")):
         _debugger.catch_exceptions()
     if "from multiprocessing" not in " ".join(getattr(sys, "orig_argv", ())):  # its helpers only wait for work
-        _offer_stacks(os.path.dirname(__file__))
+        _stack_hook.install(os.path.dirname(os.path.dirname(__file__)))

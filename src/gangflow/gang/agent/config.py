@@ -4,7 +4,6 @@ No other part of an agent asks which back end it runs on. It reads the field of 
 """
 
 import os
-import signal
 import socket
 import sys
 from typing import Any, NamedTuple
@@ -12,9 +11,6 @@ from typing import Any, NamedTuple
 # In an agent's folder:
 CONTROL_SOCKET = "door"  # the name is fixed, so that a launcher reaches the agents of other versions too
 SCRATCH = "scratch"  # emptied after each attempt
-STACKS_FILE = "stacks"
-# Makes a task write its stacks to that file. It is sent unasked, so on Linux it is one that programs leave alone.
-STACKS_SIGNAL = signal.SIGRTMAX - 5 if sys.platform == "linux" else signal.SIGUSR2
 
 # In a pod:
 POD_WORK = "/gangflow/work"

@@ -5,22 +5,20 @@ import errno
 import os
 import shutil
 import signal
-from collections.abc import Callable
 from pathlib import Path
 
 from gangflow.core.causes import Cause, describe_memory
 from gangflow.core.debug import ignoring
 from gangflow.core.gang import TaskSpec
 from gangflow.gang import cells, policy, tracebacks
-from gangflow.gang.agent import data_loader, proctree
-from gangflow.gang.agent.config import STACKS_FILE, STACKS_SIGNAL, AgentConfig
+from gangflow.gang.agent import data_loader, proctree, stacks
+from gangflow.gang.agent.config import AgentConfig
 from gangflow.gang.agent.output import Output
 from gangflow.gang.agent.usage import Memory, MemoryGauge
+from gangflow.gang.hangs.stack_hook import CRASH_FILE
 
 STOPPED: Cause = {"kind": "stopped", "message": "it was stopped"}
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGKILL)  # those that the agent sends
-_DUMP_LOOKS = 40
-_DUMP_PAUSE_SECONDS = 0.05
 _FULL_DISK = 1 << 20  # bytes that are free
 
 
@@ -36,7 +34,7 @@ class Diagnosis:
         self._output = output
         self._is_script = not task_spec["program"]["path"]
         self._is_gang = task_spec["size"] > 1
-        self._stacks_file = Path(config.folder, STACKS_FILE)
+        self._asking = asyncio.Lock()
         self._kills_before = gauge.kills()
         self._memory: Memory | None = None
         self._shared_memory = data_loader.SharedMemory(0, 0)  # at its fullest
@@ -47,15 +45,11 @@ class Diagnosis:
         self._shared_memory = max(self._shared_memory, data_loader.shared_memory())
         return self._memory
 
-    async def stack(self, send_signal: Callable[[int], bool]) -> str:
-        """Have the process dump its stacks, and return them. It works even if the process hangs in native code."""
-        with ignoring(OSError):
-            os.truncate(self._stacks_file, 0)
-            if send_signal(STACKS_SIGNAL):
-                await self._until_dumped()
-                stack = self._dumped_stack()
-                os.truncate(self._stacks_file, 0)
-                return stack
+    async def stack(self) -> str:
+        """Have the rank's Pythons dump their stacks, and return them. It works even if one hangs in native code."""
+        async with self._asking:
+            with ignoring(OSError):
+                return self._readable(await stacks.dump(self._config.folder))
         return ""
 
     def note_signal(self, code: int, is_stopping: bool) -> None:
@@ -93,7 +87,7 @@ class Diagnosis:
         cause = self._describe_exit(code)
         cause["exit_code"] = proctree.shell_code(code)
         with ignoring(OSError):
-            stack = self._dumped_stack()
+            stack = self._readable(Path(self._config.folder, CRASH_FILE).read_text("utf-8", "replace"))
             if stack:
                 cause["traceback"] = "Stack (most recent call last):\n" + stack.partition("\nThread ")[0]
         # Native code explains itself on standard error, and then aborts.
@@ -119,19 +113,9 @@ class Diagnosis:
         where = "" if self._is_script else " inside the step"
         return {"kind": "exit_code", "message": f"its process exited with code {code}{where}"}
 
-    async def _until_dumped(self) -> None:
-        """Wait until the file of stacks has stopped growing."""
-        before = 0
-        for _ in range(_DUMP_LOOKS):
-            await asyncio.sleep(_DUMP_PAUSE_SECONDS)
-            size = self._stacks_file.stat().st_size
-            if size and size == before:
-                return
-            before = size
-
-    def _dumped_stack(self) -> str:
+    def _readable(self, dump: str) -> str:
         cells.recall(self._config.folder)
-        return tracebacks.from_dump(self._stacks_file.read_text("utf-8", "replace"), self._output.redactor)
+        return tracebacks.from_dump(dump, self._output.redactor)
 
     def _has_memory_kill(self) -> bool:
         return self._gauge.kills() > self._kills_before

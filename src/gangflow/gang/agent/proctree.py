@@ -30,6 +30,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _WRAPPERS = {"sh", "ash", "bash", "busybox", "dash", "fish", "ksh", "tcsh", "zsh", "make", "time", "timeout"}
 _DRAIN_SECONDS = 1.0  # for a filter to pass on the rest of its input
 STOPPED = b"T"  # the state, in `status`, of a process that a signal has stopped
+START_TIME = 19  # its place in `status`
 _SIGCATCH = 31  # the place of the mask of handled signals in `status`
 
 
@@ -102,6 +103,14 @@ def status(pid: int) -> list[bytes]:
     with ignoring(OSError), open(f"/proc/{pid}/stat", "rb") as file:
         return file.read().rpartition(b")")[2].split()
     return []
+
+
+def is_pending(signal_number: int, pid: int) -> bool:
+    """Return whether a signal that was sent to the process is known to be still undelivered."""
+    with ignoring(OSError), open(f"/proc/{pid}/status", "rb") as file:
+        masks = [int(line.split()[1], 16) for line in file if line.startswith(b"ShdPnd:")]
+        return any(mask & 1 << (signal_number - 1) for mask in masks)
+    return False
 
 
 def command_line(pid: int) -> str:

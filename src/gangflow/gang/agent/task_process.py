@@ -145,7 +145,8 @@ class TaskProcess:
 
     def alarm(self) -> None:
         """Tell the task that its time is up."""
-        self._signal(signal.SIGALRM)
+        if self._is_ready and self._process and self._process.pid:
+            proctree.send(signal.SIGALRM, [self._process.pid])
 
     def stop(self) -> None:
         """Have `run` end the task's processes."""
@@ -155,7 +156,7 @@ class TaskProcess:
 
     async def stack(self) -> str:
         """Return the stacks of the task's threads, or nothing if it is not running."""
-        return await self._diagnosis.stack(self._signal)
+        return await self._diagnosis.stack() if self._is_ready and self._process else ""
 
     def send_sample(self, request: protocol.GetSample) -> None:
         """Send the leader what the task's processes are doing."""
@@ -387,13 +388,6 @@ class TaskProcess:
         """Name the rank only where several share the pod, so that a collector can parse a lone rank's lines."""
         if self._services.container_log:
             self._services.container_log.add(lines, f"[rank {self.rank}] " if self._task_spec["nproc"] > 1 else "")
-
-    def _signal(self, number: int) -> bool:
-        """Signal the task's own process if it is ready and still there, and return whether it was."""
-        if not (self._is_ready and self._process and self._process.pid):
-            return False
-        proctree.send(number, [self._process.pid])
-        return True
 
     def _fail_if_unexplained(self, ended: Exit) -> None:
         if not self._result and not self._cause:

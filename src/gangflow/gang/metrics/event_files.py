@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gangflow.core.debug import ignoring
+from gangflow.gang.agent import stacks
 from gangflow.gang.metrics.batch import Batch, Writer
 from gangflow.gang.metrics.events import EventFile
 from gangflow.gang.metrics.rank import RankMetrics
@@ -65,7 +66,7 @@ class EventFiles:
             found.setdefault(path, host.is_isolated)
         if not found:
             return
-        pids = rank.source.meter.all_pids | {rank.pid} | _pythons_of_script(rank.source.config.folder)
+        pids = rank.source.meter.all_pids | {rank.pid} | set(stacks.files(rank.source.config.folder))
         is_first_on_host = rank.source.rank % rank.source.neighbours == 0
         copies: dict[object, list[tuple[int, int, str, int | None]]] = {}  # a checkpoint may hold one
         for path, is_not_shared in found.items():
@@ -103,11 +104,6 @@ class EventFiles:
 def _order(path: str) -> tuple[list[int], int]:
     """Sort files as they were made, by the time, the process and the count in their names."""
     return [int(part) for part in os.path.basename(path).split(".") if part.isdecimal()], path.count("/")
-
-
-def _pythons_of_script(agent_folder: str) -> set[int]:
-    """Return every Python that a script's command has started. `task/sitecustomize.py` leaves a file for each."""
-    return {int(path.stem) for path in Path(agent_folder).glob("hook/*.pid")}
 
 
 def _event_files(root: str, most_entries: float) -> Iterator[str]:
