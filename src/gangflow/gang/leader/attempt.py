@@ -27,10 +27,11 @@ from gangflow.core.events import Rank
 from gangflow.core.gang import TaskSpec
 from gangflow.core.records import Placed, Verdict
 from gangflow.exception import GangflowError, StoreError
-from gangflow.gang import barrier, policy, protocol, replicas
+from gangflow.gang import barrier, policy, protocol
 from gangflow.gang.leader.alerts import Alerts
 from gangflow.gang.leader.channel import Channel
 from gangflow.gang.leader.debugging import Debugging
+from gangflow.gang.leader.dismissal import Dismissal
 from gangflow.gang.leader.membership import Membership, Slot
 from gangflow.gang.leader.metrics import AttemptMetrics
 from gangflow.gang.leader.ranks import RankRun, Ranks, RankState
@@ -78,7 +79,7 @@ class Attempt:
         self.least_settling = 0.0  # seconds
         self._stalls = Stalls(task_spec, self._ranks, timer, self._alerts)
         self._is_stopping = False
-        self._finishing: set[int] | None = None  # those still at work after the ranks that decide have succeeded
+        self._dismissal = Dismissal(self._ranks, self._say_alert)
         self._began = now()
         self._released: float | None = None
         self._heard = dict.fromkeys(slots, self._began)  # each one's last heartbeat
@@ -154,7 +155,7 @@ class Attempt:
                 self._ranks.advance(rank, RankState.READY)
             case "saving":
                 self._ranks.advance(rank, RankState.SAVING)
-                self._dismiss_others()
+                self._dismissal.begin_if_due()
             case "lingering":
                 self._ranks.advance(rank, RankState.LINGERING)
                 self._say_waiting(
@@ -173,7 +174,8 @@ class Attempt:
             case "sample":
                 self._stalls.on_sample(rank.number, report)
             case "failed":
-                self._on_failure(rank, report["cause"])
+                self._dismissal.on_failure(rank, report["cause"])
+                self._ranks.fail(rank, report["cause"])
             case "done":
                 self._on_done(rank, report)
             case _:
@@ -213,9 +215,7 @@ class Attempt:
         else:
             self._ranks.fail(rank, {"kind": "agent_lost", "message": "its agent died without a word"}, is_guess=True)
         self._ranks.advance(rank, RankState.ENDED)
-        if self._finishing and rank.number in self._finishing:
-            self._say_alert(f"Rank {rank.number} is lost after the job's success, before it has finished.")
-        self._note_finished(rank)
+        self._dismissal.on_lost(rank)
 
     def _live_rank(self, slot: Slot) -> RankRun | None:
         rank = self._ranks.of(slot)
@@ -228,14 +228,9 @@ class Attempt:
         else:
             self._timer.note_checkpoint(report["digest"], rank.number)
 
-    def _on_failure(self, rank: RankRun, cause: Cause) -> None:
-        if rank.state is RankState.DISMISSED and not rank.is_server and not cause.get("late"):
-            self._say_alert(f"Rank {rank.number} has failed after the job's success: {cause['message']}")
-        self._ranks.fail(rank, cause)
-
     def _on_done(self, rank: RankRun, done: protocol.Done) -> None:
         self._ranks.advance(rank, RankState.ENDED)
-        self._note_finished(rank)
+        self._dismissal.on_done(rank)
         self._stalls.progress.note_end(rank.number)
         rank.bar = ""
         rank.uploaded = 0
@@ -245,47 +240,6 @@ class Attempt:
             rank.result["metadata"] = self._membership.metadata(rank.slot)
         if self._cutter:
             self._cutter.note_done(rank.number)
-
-    def _dismiss_others(self) -> None:
-        """Once the code of the ranks that decide has returned, let the rest finish, and then stop the servers."""
-        if not self._ranks.dismissible or self._ranks.failed or self._finishing is not None:
-            return
-        returned = (RankState.SAVING, RankState.LINGERING, RankState.ENDED)
-        if not all(not rank.decides or rank.state in returned for rank in self._ranks):
-            return
-        self._finishing = set()
-        for rank in self._ranks.dismissible:
-            self._ranks.advance(rank, RankState.DISMISSED)
-            if not rank.is_server and not rank.has_ended:
-                self._finishing.add(rank.number)
-                seconds = replicas.FINISHING_SECONDS if rank.finishing is None else rank.finishing
-                asyncio.get_running_loop().call_later(seconds, self._on_slow_finish, rank, seconds)
-        if not self._finishing:
-            self._stop_servers()
-
-    def _note_finished(self, rank: RankRun) -> None:
-        if self._finishing and rank.number in self._finishing:
-            self._finishing.remove(rank.number)
-            if not self._finishing:
-                self._stop_servers()
-
-    def _stop_servers(self) -> None:
-        for server in self._ranks.servers:
-            if not server.has_ended:
-                server.slot.connection.send({"op": "stop"})
-
-    def _on_slow_finish(self, rank: RankRun, seconds: float) -> None:
-        if rank.has_ended or self._is_stopping:
-            return
-        why = f"it still runs {seconds:g} s after the job's success"
-        if rank.finishing is None:
-            self._say_alert(f"The run waits for rank {rank.number}, as {why}. cleanPodPolicy: Running would stop it.")
-        else:
-            self._stop_unfinished(rank, why)
-
-    def _stop_unfinished(self, rank: RankRun, why: str) -> None:
-        self._say_alert(f"Rank {rank.number} is stopped, as {why}.")
-        rank.slot.connection.send({"op": "stop"})
 
     # The steps of an attempt.
 
@@ -368,8 +322,7 @@ class Attempt:
             return
         await self._note_overdue({"kind": "timeout", "message": f"the step timed out after {limit:g} s"})
         self._send_to_live_ranks({"op": "alarm"})
-        for number in self._finishing or ():
-            self._stop_unfinished(self._ranks[number], "the attempt has timed out after the job's success")
+        self._dismissal.on_timeout()
         await self._changes.until(self._is_over, _ALARM_SECONDS)
         await self._changes.until(lambda: self._is_over() or not self._ranks.all_returned())
 
@@ -409,6 +362,7 @@ class Attempt:
 
     def _stop(self) -> None:
         self._is_stopping = True
+        self._dismissal.close()
         self.debugging.close()
         overdue = self._findings.overdue
         self._timer.note_stop(self._fault, is_stalled=bool(overdue and overdue["kind"] in policy.STALLS))
