@@ -22,6 +22,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "scenario(batch, is_slow): see tests/manifests/operator/conftest.py")
     # A shell's background job ignores SIGINT, and so would every command that a test interrupts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # likewise, under nohup
     # Messages name the program by its path if it is not on PATH.
     os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
 

@@ -23,7 +23,10 @@ def compute(depth=5):
     json.dumps({"a": [1]}, indent=1)
     return sorted(range(3), key=lambda index: compute(depth - 1) if depth and not index else 0) and 0
 
+began = threading.Event()
+
 def worker():
+    began.set()
     while True:
         compute()
 
@@ -79,6 +82,7 @@ def test_every_thread_is_shown_with_the_main_one_first(python, tmp_path, main):
     body = f"""
         thread = threading.Thread(target=worker)
         thread.start()
+        began.wait()
         print(flush=True); {main}
     """
     python(body)

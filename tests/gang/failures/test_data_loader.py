@@ -103,8 +103,11 @@ import torch.distributed as dist
 dist.init_process_group("gloo")
 fault = (lambda: os.kill(os.getpid(), signal.SIGKILL)) if dist.get_rank() == 1 else None
 try:
-    for batch in torch.utils.data.DataLoader(Data(fault), num_workers=1):
-        dist.all_reduce(batch)
+    try:
+        for batch in torch.utils.data.DataLoader(Data(fault), num_workers=1):
+            dist.all_reduce(batch)
+    finally:  # PyTorch's handler raises once, at any line, and must not cut the rest short
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 finally:
     dist.destroy_process_group()
     if fault:  # so slow to exit that its peer is heard first
