@@ -101,11 +101,15 @@ def test_no_fault_duplicates_a_child_counts_a_restart_twice_or_leaves_a_job_stuc
     node = step("node", space.pod(FAILS_TWICE, "node", restartPolicy="Never"), job={"backoffLimit": 0})
     space.apply(runtime(node, jobset={"failurePolicy": {"maxRestarts": 2}, "ttlSecondsAfterFinished": 0}))
     queued = trainjob("queued", suspend=True)
+    idle = {"Worker": {"template": space.pod("time.sleep(600)", "pytorch")}}
+    gang = training("PyTorchJob", master | idle, "", "gang", "OnFailure", runPolicy={"cleanPodPolicy": "All"})
+    gang["metadata"]["annotations"] = {"gangflow/restart": "gang"}
     written = [
         jobset(whole, name="recreate", failurePolicy={"maxRestarts": 2}),
         jobset(whole, name="blocking", failurePolicy={"maxRestarts": 2, **blocking}),
         jobset(single, name="single", failurePolicy={"maxRestarts": 2, **by_job}),
         *(training("PyTorchJob", master, "", it, "ExitCode", runPolicy={"cleanPodPolicy": "All"}) for it in "xy"),
+        gang,
         queued,
     ]
 
@@ -132,7 +136,7 @@ def test_no_fault_duplicates_a_child_counts_a_restart_twice_or_leaves_a_job_stuc
     recreate, blocking, single = (space.reaches(job, "Completed")["status"] for job in written[:3])
     assert (recreate["restarts"], blocking["restarts"], single["restarts"]) == (2, 2, 0)
     assert single["replicatedJobsStatus"][0]["jobRestarts"] == [2, 0]
-    assert [space.reaches(job, "Succeeded")["status"]["replacedPods"] for job in written[3:5]] == [2, 2]
+    assert [space.reaches(job, "Succeeded")["status"]["replacedPods"] for job in written[3:6]] == [2, 2, 2]
     assert space.reaches(queued, "Complete") and [name_of(it) for it in jobsets.added()].count("queued") == 1
     placed = [pod["spec"].get("nodeSelector") for pod in pods.added() if name_of(pod).startswith("queued-")]
     assert placed == [ON_NODE] * 3
@@ -140,5 +144,9 @@ def test_no_fault_duplicates_a_child_counts_a_restart_twice_or_leaves_a_job_stuc
     assert len(made) == len(set(made)), made
     made = collections.Counter(map(name_of, pods.added()))
     assert (made["x-master-0"], made["y-master-0"]) == (3, 3)
+    of_gang = [pod for pod in pods.added() if name_of(pod).startswith("gang-")]
+    made = [(name_of(pod), labels_of(pod)["gangflow/restart-attempt"]) for pod in of_gang]
+    assert len(made) == len(set(made)), made
+    assert [attempt for name, attempt in made if name == "gang-master-0"] == ["0", "1", "2"]
     assert set(saboteur.dealt) == set(FAULTS)
     assert not any("Traceback" in operator.command.text for operator in operators)
