@@ -77,6 +77,36 @@ print("RESULT", json.dumps(gangflow.call(os.getenv, ["RANK"], quiet=True)))
     assert no_bytecode == ["0"]
 
 
+def test_an_abort_costs_the_value_only_while_the_functions_own_work_goes_on(project):
+    source = """
+        import atexit, os, resource, sys, threading, gangflow
+
+        class Late:
+            def __del__(self, abort=os.abort):
+                abort()
+
+        def work(when):
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            if when == "thread":
+                threading.Thread(target=lambda: (threading.main_thread().join(), os.abort())).start()
+            elif when == "hook":
+                atexit.register(os.abort)
+            else:
+                sys.late = Late()
+            return 7
+
+        for when in ("thread", "hook", "teardown"):
+            try:
+                print("RESULT", gangflow.call(work, [when]))
+            except gangflow.exception.CallFailed as error:
+                print("RESULT", int("SIGABRT" in str(error)))
+    """
+    project.write("launch.py", source)
+    run = project.run(file="launch.py")
+    assert run.results == [1, 1, [7]]
+    assert run.text.count("Its value is kept") == 1
+
+
 @pytest.mark.framework
 def test_torch_trains_and_a_gpus_tensors_come_back_on_the_cpu(project):
     source = """

@@ -11,6 +11,7 @@ import functools
 import json
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -26,6 +27,7 @@ SPEC = "call.json"
 PICKLE = "call.pickle"
 VALUE = "value.pickle"
 CAUSE = "cause.json"
+FINISHED = "finished"  # the function's threads have ended too, and its exit hooks have run
 # It finds our own source even where the image has another gangflow, and leaves no other package hidden.
 _MAIN = f"""import sys
 sys.path.insert(0, {IMPORT_ROOT!a})
@@ -85,6 +87,10 @@ class CallAttempt:
         """Report the outcome of a script that has exited with that code. Raises StoreError."""
         value = self._returned / VALUE
         cause = self._returned / CAUSE
+        # Gloo's threads now and then abort a Python that is being taken apart. That must not cost the work.
+        if code == -signal.SIGABRT and (self._returned / FINISHED).exists() and value.exists():
+            print("Python aborted as it exited, after the function had returned. Its value is kept.", file=sys.stderr)
+            code = 0
         if cause.exists():
             self._agent.report_failure(json.loads(cause.read_bytes()))
         elif code:

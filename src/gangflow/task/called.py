@@ -1,5 +1,6 @@
 """A rank's own side of `gangflow.call`: the script that loads the function, calls it, and leaves its value."""
 
+import atexit
 import json
 import os
 import sys
@@ -13,7 +14,7 @@ from gangflow.core import redaction
 from gangflow.core.records import CallSpec
 from gangflow.gang import cells, tracebacks
 from gangflow.store.blobs import write_whole
-from gangflow.task.call import CAUSE, FOLDER_VARIABLE, PICKLE, SPEC, VALUE
+from gangflow.task.call import CAUSE, FINISHED, FOLDER_VARIABLE, PICKLE, SPEC, VALUE
 
 
 def enter(main: dict[str, Any]) -> None:
@@ -39,11 +40,12 @@ class Rank:
         self._definitions: Definitions = {}
 
     def run(self) -> None:
-        """CallSpec the function. An exception ends this Python as it would any script."""
+        """Call the function. An exception ends this Python as it would any script."""
         sys.path[1:1] = map(os.path.abspath, self._call["first_paths"])
         sys.path += map(os.path.abspath, self._call["last_paths"])
         if sys.excepthook is sys.__excepthook__:
             sys.excepthook = _print_traceback
+        atexit.register(self._note_finished)  # before the function's own hooks, so that it runs after them
         stage = " (while the function and its arguments were loaded)"
         try:
             function, args, kwargs = self._load()
@@ -89,6 +91,10 @@ class Rank:
             with draft.open("wb") as file:
                 call_pickles.dump_value(file, value, self._secrets, self._definitions)
             draft.rename(draft.with_name(VALUE))
+
+    def _note_finished(self) -> None:
+        if self._is_rank:
+            Path(str(self._returned), FINISHED).touch()
 
     def _leave_cause(self, error: BaseException, stage: str) -> None:
         if self._is_rank:
