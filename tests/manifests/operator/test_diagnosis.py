@@ -126,3 +126,16 @@ def test_nothing_is_kept_of_a_healthy_pod_and_little_of_one_that_restarts_for_ev
     for restarts in range(1, 100):
         found.see(pod("a", restarts=restarts, last=ended(1, restarts)), None)
     assert len(found._cases["js"].failures) == 3
+
+
+def test_a_wait_for_a_setback_that_came_to_nothing_does_not_shorten_the_next(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 1, time=lambda: T)
+    monkeypatch.setattr(diagnosis, "time", clock)
+    found = diagnosis.Diagnosis(None, lambda uid: None)
+    failed = Decision(T, {}, [])
+    failed.setback = Setback("it failed", {"job": math.inf})
+    assert found.explain(JOB, failed)
+    assert found.explain(JOB, Decision(T, {}, [])) is None
+    clock.monotonic = lambda: 100
+    found.see(pod("b", ended(1, 0)), None)
+    assert found.explain(JOB, failed)  # its log is still unread

@@ -26,7 +26,7 @@ from gangflow.manifests.pod_failures import LAST_LINES, Source
 _MOST_FAILURES = 2000  # of one job
 _RUNS_KEPT = 3  # of one container
 _LOGS_AT_ONCE = 8
-_LOG_SECONDS = 3.0
+_LOG_SECONDS = 15.0  # a busy kubelet is slow, and without its log a bystander may be named
 _MOST_BYTES_READ = 4 << 20
 _BYTES_KEPT = 64 << 10
 _FOR_THE_PEER = 5.0  # seconds that a pass waits for a bystander's peer to show its own end
@@ -88,6 +88,8 @@ class Diagnosis:
     def explain(self, job: Object, decision: Decision) -> float | None:
         """Name the first pod to fail in a decision that has a setback, or return in how many seconds to try again."""
         if not decision.setback:
+            if uid_of(job) in self._cases:  # a stale copy of the job may have begun a wait
+                self._cases[uid_of(job)].waits_since = None
             return None
         case = self._cases.setdefault(uid_of(job), _Case())
         failure = blame.first_to_fail(list(case.failures.values()), decision.setback)
