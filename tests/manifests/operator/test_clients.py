@@ -69,13 +69,14 @@ TRAINER = """
     from kubeflow.trainer import CustomTrainer, KubernetesBackendConfig, TrainerClient, options
 
     def train():
-        import os, time, torch
+        import os, time, torch, torch.distributed.nn
         torch.distributed.init_process_group("gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
         model(torch.tensor([float(os.environ["RANK"]) + 1])).backward()
         print("gradient", model.module.weight.grad.item(), flush=True)
         while not os.path.exists("/test/seen"):
             time.sleep(0.1)
+        del model  # or Gloo's threads outlive the group, and can abort the exit
         torch.distributed.destroy_process_group()
 
     client = TrainerClient(KubernetesBackendConfig(namespace=sys.argv[1]))

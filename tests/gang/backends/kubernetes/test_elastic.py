@@ -32,6 +32,8 @@ for step in steps_after(state["step"]):
     state = {{"weights": state["weights"] * 2 + step, "step": step}}
     dcp.save(state, checkpoint_id=f"{{folder}}/step-{{step}}")
 result(state["weights"].full_tensor().tolist())
+dist.barrier()
+os._exit(0)  # or Gloo's threads can abort the exit
 """
 
 
