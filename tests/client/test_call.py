@@ -93,9 +93,12 @@ def test_an_abort_costs_the_value_only_while_the_functions_own_work_goes_on(proj
                 atexit.register(os.abort)
             else:
                 sys.late = Late()
+            if when == "file":
+                sys.late.log = open("log", "w")
+                sys.late.log.write("still in the buffer")
             return 7
 
-        for when in ("thread", "hook", "teardown"):
+        for when in ("thread", "hook", "file", "teardown"):
             try:
                 print("RESULT", gangflow.call(work, [when]))
             except gangflow.exception.CallFailed as error:
@@ -103,7 +106,7 @@ def test_an_abort_costs_the_value_only_while_the_functions_own_work_goes_on(proj
     """
     project.write("launch.py", source)
     run = project.run(file="launch.py")
-    assert run.results == [1, 1, [7]]
+    assert run.results == [1, 1, 1, [7]]
     assert run.text.count("Its value is kept") == 1
 
 

@@ -27,7 +27,7 @@ SPEC = "call.json"
 PICKLE = "call.pickle"
 VALUE = "value.pickle"
 CAUSE = "cause.json"
-FINISHED = "finished"  # the function's threads have ended too, and its exit hooks have run
+FINISHED = "finished"  # the function's threads and exit hooks have ended too, and its files are closed
 # It finds our own source even where the image has another gangflow, and leaves no other package hidden.
 _MAIN = f"""import sys
 sys.path.insert(0, {IMPORT_ROOT!a})

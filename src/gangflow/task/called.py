@@ -1,8 +1,11 @@
 """A rank's own side of `gangflow.call`: the script that loads the function, calls it, and leaves its value."""
 
 import atexit
+import gc
+import io
 import json
 import os
+import stat
 import sys
 from pathlib import Path
 from types import CoroutineType, TracebackType
@@ -11,6 +14,7 @@ from typing import Any
 from gangflow.client import call_pickles
 from gangflow.client.call_pickles import Definitions, Payload, Secrets
 from gangflow.core import redaction
+from gangflow.core.debug import ignoring
 from gangflow.core.records import CallSpec
 from gangflow.gang import cells, tracebacks
 from gangflow.store.blobs import write_whole
@@ -93,7 +97,7 @@ class Rank:
             draft.rename(draft.with_name(VALUE))
 
     def _note_finished(self) -> None:
-        if self._is_rank:
+        if self._is_rank and not any(map(_is_being_written, gc.get_objects())):
             Path(str(self._returned), FINISHED).touch()
 
     def _leave_cause(self, error: BaseException, stage: str) -> None:
@@ -101,6 +105,15 @@ class Rank:
             cause = tracebacks.cause_of(error)
             cause["message"] += stage
             write_whole([json.dumps(cause).encode()], Path(str(self._returned), CAUSE))
+
+
+def _is_being_written(value: object) -> bool:
+    """Return whether it is a file that is open for writing, whose buffer an abort would lose."""
+    if type(value) is not io.FileIO or value.closed or not value.writable():
+        return False
+    with ignoring(OSError):
+        return stat.S_ISREG(os.fstat(value.fileno()).st_mode)
+    return False
 
 
 def _print_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
