@@ -10,6 +10,7 @@ import time
 import pytest
 
 from gangflow.kube.objects import dig, labels_of, name_of, true_condition
+from support import ddp
 from support.manifests import KEY, jobset, training
 from support.proxy import Proxy, reply
 
@@ -103,13 +104,12 @@ def test_no_fault_duplicates_a_child_counts_a_restart_twice_or_leaves_a_job_stuc
     queued = trainjob("queued", suspend=True)
     idle = {"Worker": {"template": space.pod("time.sleep(600)", "pytorch")}}
     gang = training("PyTorchJob", master | idle, "", "gang", "OnFailure", runPolicy={"cleanPodPolicy": "All"})
-    gang["metadata"]["annotations"] = {"gangflow/restart": "gang"}
     written = [
         jobset(whole, name="recreate", failurePolicy={"maxRestarts": 2}),
         jobset(whole, name="blocking", failurePolicy={"maxRestarts": 2, **blocking}),
         jobset(single, name="single", failurePolicy={"maxRestarts": 2, **by_job}),
         *(training("PyTorchJob", master, "", it, "ExitCode", runPolicy={"cleanPodPolicy": "All"}) for it in "xy"),
-        gang,
+        ddp.as_gang(gang),
         queued,
     ]
 

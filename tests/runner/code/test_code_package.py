@@ -101,8 +101,8 @@ def test_the_marker_tells_the_top_and_the_commit_and_nothing_else(here, tmp_path
 
 
 def test_links_stay_links_inside_and_are_followed_outside(here, tmp_path):
-    write(here, "train.py conf/a.yaml ../shared/lib.py ../one.txt")
-    links = {"alias": "conf", "whole": here.folder / "conf/a.yaml", "lib": "../shared", "one": "../one.txt"}
+    write(here, "train.py conf/a.yaml ../common/lib.py ../one.txt")
+    links = {"alias": "conf", "whole": here.folder / "conf/a.yaml", "lib": "../common", "one": "../one.txt"}
     for name, target in {**links, "up": "..", "broken": "absent", "conf/loop": "loop"}.items():
         (here.folder / name).symlink_to(target)
     commit(here.folder)

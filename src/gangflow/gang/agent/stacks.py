@@ -25,7 +25,7 @@ _PAUSE_SECONDS = 0.05
 _LOOKS = 40  # for each answer
 _LOOKS_FOR_PYTHON = 3  # after the signal was taken
 _WAITS_FOR_THREAD = re.compile(r'\AStack .*\n  File ".*/threading\.py"')
-_ALL_THREADS = re.compile(r"(?ms)^(?:Current thread|Thread) .*")
+_DUMP_OF_ALL = re.compile(r"(?ms)^(?:Current thread|Thread) .*")
 
 
 def files(folder: str) -> dict[int, Path]:
@@ -50,7 +50,7 @@ async def _dump_of(pid: int, path: Path) -> str:
         return text
     proctree.send(MAIN_THREAD, [pid])
     text = await _answer(path, _LOOKS)
-    late = _ALL_THREADS.search(text)
+    late = _DUMP_OF_ALL.search(text)
     if late:
         return late[0]
     if not _WAITS_FOR_THREAD.match(text) or not _is_locked(path):
