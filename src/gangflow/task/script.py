@@ -29,6 +29,7 @@ _HOOK_FILES = {
     "_gangflow_pdb_hook.py": ("gangflow.gang.debugger", "hook.py"),
     "_gangflow_prompts.py": ("gangflow.gang.debugger", "prompts.py"),
     PROBE_COPY: ("gangflow.gang.hangs", "probe.py"),
+    "_gangflow_flight_recorder.py": ("gangflow.gang.hangs", "flight_recorder.py"),
     STACK_HOOK_COPY: ("gangflow.gang.hangs", "stack_hook.py"),
 }
 

@@ -103,26 +103,76 @@ def test_a_stall_is_seen_past_output_in_processes_that_a_shell_script_starts(pro
 
 
 @pytest.mark.framework
-def test_torchruns_workers_are_named_in_a_hang_and_a_pipelines_stages_are_not_compared(project):
+def test_a_rank_that_runs_behind_is_no_straggler_and_a_pipelines_slow_stage_is_one(project):
     body = """
-        from gangflow.gang.hangs.probe import Recorder
-
         dist.init_process_group("gloo")
         rank = dist.get_rank()
-        stages = dist.new_group([0, 1])
-        recorder = Recorder(torch._C, dist.distributed_c10d._world)
-        for is_pipeline in (False, True, True, False):
-            if is_pipeline:
-                (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank, stages)
+        time.sleep(0.05 * (rank == 2))
+        work = None
+        for step in range(80):  # each all-reduce overlaps with the next step
+            time.sleep(0.1)
+            work and work.wait()
+            work = dist.all_reduce(torch.ones(4), async_op=True)
+            work = work.get_future() if step >= 40 else work
+        work.wait()
+        while True:
+            rank > 0 and dist.recv(torch.ones(1), rank - 1)
+            time.sleep(0.1 if rank == 1 else 0.02)
+            rank < 2 and dist.send(torch.ones(1), rank + 1)
+    """
+    project.script(TOP + body.replace("\n    ", "\n"))
+    run = project.launch("--nproc-per-node", "3", "train.py", env=SOON)
+    assert run.wait_for(r"Straggler: (.*) on ") == ["rank 1"]
+    run.signal(signal.SIGINT)
+    run.wait(130)
+
+
+@pytest.mark.framework
+def test_a_timed_wait_shows_in_no_traceback_and_is_left_alone_by_the_compiler(project):
+    body = """
+        import traceback, warnings
+
+        rank = int(os.fork() == 0)
+        dist.init_process_group("gloo", rank=rank, world_size=2)
+        assert dist.Work.wait.__wrapped__
+
+        @torch.compile(backend="eager")
+        def step(x, work):
+            y = x * 2
+            work.wait()
+            return y + x
+
+        if rank:
             dist.all_reduce(torch.ones(1))
-            assert bool(recorder.arrivals(100)) != is_pipeline
+            os._exit(0)
+        with warnings.catch_warnings(record=True) as said:
+            x = torch.ones(1)
+            work = dist.all_reduce(x, async_op=True)
+            work.wait(timeout=datetime.timedelta(minutes=1))
+            value = step(x, work).item()
+        try:
+            dist.all_reduce(x, async_op=True).wait()
+        except RuntimeError as error:
+            frames = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+        result([value, [str(each.message) for each in said if "Dynamo" in str(each.message)], frames])
+        dist.destroy_process_group()
+    """
+    project.script(TOP + body.replace("\n    ", "\n"))
+    assert project.launch("train.py").wait().result == [6, [], ["<module>"]]
+
+
+@pytest.mark.framework
+def test_torchruns_workers_are_named_in_a_hang(project):
+    body = """
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
         train(2)
         read_shard() if rank == 1 else dist.barrier()
     """
     project.script(TOP + body.replace("\n    ", "\n"))
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "train.py")
     run = project.launch("--", *torchrun, env=SOON)
-    run.wait_for(r"Hang: rank 1 on \S+ \(started by gangflow's rank 0\) never entered barrier 45, .* in read_shard")
+    run.wait_for(r"Hang: rank 1 on \S+ \(started by gangflow's rank 0\) never entered barrier 41, .* in read_shard")
     run.signal(signal.SIGINT)
     run.wait(130)
 

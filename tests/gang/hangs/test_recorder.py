@@ -4,7 +4,8 @@ import pickle
 import time
 from types import SimpleNamespace
 
-from gangflow.gang.hangs.probe import Recorder
+from gangflow.gang.hangs.flight_recorder import Recorder
+from gangflow.gang.hangs.probe import Waits
 
 GROUP = object()
 WORLD = SimpleNamespace(pg_names={GROUP: "0"}, pg_group_ranks={GROUP: {0: 0, 1: 1}})
@@ -58,7 +59,7 @@ def test_what_a_cuda_graph_has_captured_is_not_pending():
 
 def test_no_entry_is_read_under_blocking_waits():
     recorder, calls = nccl(-1, -1, entry(1))
-    assert (recorder.trace()["pending"], recorder.arrivals(10), calls) == ([], {}, [])
+    assert (recorder.trace()["pending"], recorder.pace(10, Waits())["groups"], calls) == ([], {}, [])
 
 
 def test_a_rank_arrives_no_sooner_than_its_gpu_does():
@@ -67,11 +68,20 @@ def test_a_rank_arrives_no_sooner_than_its_gpu_does():
         return entry(number, state="completed", **times, **more)
 
     began = int(time.time()) + 100
-    after_p2p = [done(3, 3, 10, is_p2p=True), done(4, 4, 11), done(5, 5, 12)]  # a pipeline's stage waits there
-    recorder, _ = nccl(5, 5, done(1, 0, 5), done(2, 1, 6), done(3, 2, 9, duration_ms=1000), *after_p2p)
-    assert recorder.arrivals(10)["nccl:0/0"]["times"] == [(1, began), (2, began + 5), (3, began + 8), (5, began + 11)]
+    after_p2p = [done(3, 3, 10, is_p2p=True), done(4, 4, 11), done(5, 5, 12), done(6, 6, 13)]  # a stage waits there
+    recorder, _ = nccl(6, 6, done(1, 0, 5), done(2, 1, 6), done(3, 2, 9, duration_ms=1000), *after_p2p)
+    arrivals = recorder.pace(10, Waits())["groups"]["nccl:0/0"]["arrivals"]
+    assert [(number, entered - began) for number, entered, *_ in arrivals] == [(1, 0), (2, 5), (3, 8), (5, 11)]
+
+
+def test_a_rank_waits_for_nccl_no_sooner_than_it_asks_to():
+    began = int(time.time()) + 100
+    recorder, _ = nccl(2, 2, entry(1, time_created_ns=began * 1e9), entry(2, time_created_ns=(began + 4) * 1e9))
+    waits = SimpleNamespace(seconds=lambda: 0, latest=lambda: [(began + 3, began + 3)], MOST=10)
+    ((_, *times, _, ends_in_wait),) = recorder.pace(10, waits)["groups"]["nccl:0/0"]["arrivals"]
+    assert (times, ends_in_wait) == ([began, began + 3, began + 4], False)
 
 
 def test_a_pytorch_without_the_private_calls_gives_an_empty_trace():
     recorder = Recorder(SimpleNamespace(), WORLD)
-    assert (recorder.counters(), recorder.trace()["pending"], recorder.arrivals(10)) == ([], [], {})
+    assert (recorder.counters(), recorder.trace()["pending"], recorder.pace(10, Waits())["groups"]) == ([], [], {})

@@ -150,7 +150,7 @@ class Sampler:
 
     async def _arrivals(self, probe: _ProbeConnection, count: int) -> ProcessArrivals | None:
         answer = await probe.ask("arrivals", count)
-        return {"rank": probe.rank, "groups": answer["groups"], "cost": answer["cost"]} if answer else None
+        return {"rank": probe.rank, "pace": answer["pace"], "cost": answer["cost"]} if answer else None
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with ignoring(OSError, ValueError):  # the process has ended, or has destroyed its group

@@ -1,6 +1,6 @@
 """What a probe tells its agent, and an agent its leader, about a rank's processes."""
 
-from typing import Literal, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 LAST_SAMPLE = 0  # the id of the sample that an agent sends unasked, once its rank has failed
 # What a process does, by the kernel. It is empty where there is no /proc. Only the leader knows of `ended`.
@@ -26,18 +26,48 @@ class Trace(TypedDict):
     groups: dict[str, int]  # the size of each that it belongs to
     entered: dict[str, dict[str, int]]  # by back end and group, the number of its last collective
     pending: list[Operation]  # of each group, the oldest that has not finished
-    latest: list[
-        Operation
-    ]  # the last few of each of Gloo's groups, which may finish one that does not match the others'
+    latest: list[Operation]  # the last few of each of Gloo's groups, which may finish one that does not match
     seconds: float  # since it last entered any
     is_threaded: bool  # several of the program's own threads make collectives
 
 
-class Arrivals(TypedDict):
-    """When a process has entered one group's latest collectives, by its own clock."""
+class Arrival(NamedTuple):
+    """A process's times at one collective."""
+
+    number: int
+    entered: float
+    ready: float  # from when it can have waited for the others, which is later if it has asked NCCL to wait only then
+    went_on: float  # to its next operation, or to a wait that is timed
+    kind: int  # the same for collectives that have the same place in each step
+    ends_in_wait: bool  # it went on to such a wait
+
+
+ArrivalRow = tuple[int, float, float, float, int, bool]  # an `Arrival`, as it travels
+
+
+class GroupPace(TypedDict):
+    """What a process has done in one group."""
 
     size: int  # of the group
-    times: list[tuple[int, float]]  # with each one's number
+    operations: int  # so far, with Gloo's sends and receives
+    collectives: int  # so far
+    arrivals: list[ArrivalRow]  # the latest
+
+
+class Pace(TypedDict):
+    """How a process that moves has spent its time. All times are by its own clock."""
+
+    began: float  # when it made its default group
+    time: float  # of this report
+    waited: float  # the seconds in between for which it was seen to wait
+    groups: dict[str, GroupPace]  # by back end and group
+
+
+class Member(NamedTuple):
+    """A process that makes collectives."""
+
+    rank: int  # in the gang
+    number: int  # its rank in PyTorch
 
 
 class ProcessSample(TypedDict):
@@ -50,8 +80,8 @@ class ProcessSample(TypedDict):
 
 
 class ProcessArrivals(TypedDict):
-    """A process's arrivals, by back end and group."""
+    """A process's answer to a request for its arrivals."""
 
     rank: int  # PyTorch's
-    groups: dict[str, Arrivals]
+    pace: Pace
     cost: float  # the seconds of CPU that reading them took

@@ -1,93 +1,117 @@
-"""Pure rules for a gang that moves: which processes the others keep waiting for, and what that costs.
+"""Rules for a gang that moves: which processes the others keep waiting for, and what that costs.
 
-A process is *late* for a collective by the time from the group's median arrival to its own. That counts only if the
-others did not go on to the next collective meanwhile, as they do after an asynchronous one. What a process has itself
-waited is taken off, so neither jitter nor waiting for a straggler in another group makes it one.
+A straggler waits less than the typical member of its group, and the difference is what it costs. A process's waiting
+is what its probe has timed, and what `arrivals.py` infers. The difference must also hold with the waiting in all other
+groups added, so a process that is late only because it has waited for a straggler there is not one.
 
 A save or an evaluation makes a rank late once, and a straggler is late all the time. So a process is named only after
-several rounds in a row, each of new collectives, and is cleared in the same way.
+several rounds in a row, each of new operations, and is cleared in the same way.
 """
 
 import collections
-import itertools
 import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gangflow.gang.hangs.samples import Arrivals
+from gangflow.gang.hangs.arrivals import LEAST_OPERATIONS, GroupArrivals
+from gangflow.gang.hangs.samples import Arrival, GroupPace, Member, Pace
 
 ROUNDS = 3
 _LEAST_SHARE = 0.1  # of the time; a rank that is slower by 30% costs 23%
-_LEAST_COLLECTIVES = 8  # of a group, in one round
-_CLOCK_SECONDS = 0.002  # by which two nodes' clocks may differ after their correction
 
 
-class Member(NamedTuple):
-    """A process that makes collectives."""
+class _Peers(NamedTuple):
+    """The members of one group that have worked together in a round."""
 
-    rank: int  # in the gang
-    number: int  # its rank in PyTorch
-
-
-class Round(NamedTuple):
-    """What the latest collectives show."""
-
-    costs: dict[Member, float]  # for each that was late: the share of their time that the others waited for it
-    judged: dict[str, int]  # by group, the number of the last collective that counted
+    inferred: dict[Member, float]  # the share of its time that each has waited in the group, beyond what was timed
+    is_pipeline: bool  # most of their operations were sends and receives
 
 
-def judge(arrivals: Mapping[Member, Mapping[str, Arrivals]], judged: Mapping[str, int]) -> Round:
-    """Judge the collectives after those that are `judged` already. All times must be by one clock."""
-    by_group: dict[str, dict[Member, Arrivals]] = collections.defaultdict(dict)
-    for member, groups in arrivals.items():
-        for group, each in groups.items():
-            by_group[group][member] = each
-    late: dict[Member, float] = collections.defaultdict(float)
-    balance: dict[Member, float] = collections.defaultdict(float)
-    newly_judged = {}
-    for group, members in by_group.items():
+class Stragglers:
+    """Judges one attempt, round by round."""
+
+    def __init__(self) -> None:
+        self.named: dict[Member, float] = {}  # each with the share of their time that the others wait for it
+        self._rounds: collections.deque[dict[Member, float]] = collections.deque(maxlen=ROUNDS)
+        self._arrivals: dict[str, GroupArrivals] = collections.defaultdict(GroupArrivals)
+        self._before: dict[Member, Pace] = {}  # at the last round
+
+    def judge(self, paces: Mapping[Member, Pace], leads: Mapping[Member, float]) -> None:
+        """Judge a round, unless too little has happened since the last. `leads` is how far each clock is ahead."""
+        by_group: dict[str, dict[Member, GroupPace]] = collections.defaultdict(dict)
+        for member, pace in paces.items():
+            if member in self._before and pace["began"] != self._before[member]["began"]:
+                del self._before[member]
+            for group, each in pace["groups"].items():
+                by_group[group][member] = each
+        groups = list(filter(None, (self._peers(group, members, leads) for group, members in by_group.items())))
+        if not groups:
+            return
+        self._rounds.append(_costs(groups, {member: self._timed(member, pace) for member, pace in paces.items()}))
+        self._before |= paces
+        self._name()
+
+    def forget(self) -> None:
+        """Clear all, since the gang has no collectives any more."""
+        self._rounds.clear()
+        self.named = {}
+
+    def _peers(self, group: str, members: dict[Member, GroupPace], leads: Mapping[Member, float]) -> _Peers | None:
         if any(each["size"] != len(members) for each in members.values()):
-            continue  # one has not answered, or each rank runs a job of its own
-        times = {member: dict(each["times"]) for member, each in members.items()}
-        common = set.intersection(*map(set, times.values()))
-        since = judged.get(group, 0)
-        if since > max(common, default=0):  # the group was made anew, under its old name
-            since = 0
-        numbers = sorted(number for number in common if number >= since)
-        if len(numbers) <= _LEAST_COLLECTIVES:
-            continue
-        newly_judged[group] = numbers[-1]
-        for member, (kept, waited) in _shares(times, numbers).items():
-            late[member] = max(late[member], kept)
-            balance[member] += kept - waited
-    costs = {member: share for member, share in late.items() if min(share, balance[member]) >= _LEAST_SHARE}
-    return Round(costs, newly_judged)
+            return None  # one has not answered, or each rank runs a job of its own
+        arrivals = {member: _shifted(each, leads[member]) for member, each in members.items()}
+        inferred = self._arrivals[group].waits(arrivals)
+        new = {member: self._new_counts(member, group, each) for member, each in members.items()}
+        active = inferred or {member: 0.0 for member in members if new[member][0] > LEAST_OPERATIONS}
+        if len(active) < 2:
+            return None
+        return _Peers(active, any(operations > 2 * collectives for operations, collectives in new.values()))
+
+    def _new_counts(self, member: Member, group: str, now: GroupPace) -> tuple[int, int]:
+        """Return how many operations a member has made in a group since the last round, and how many collectives."""
+        before = self._before[member]["groups"].get(group, now) if member in self._before else None
+        if not before or before["operations"] > now["operations"]:  # the process or the group is new
+            return now["operations"], now["collectives"]
+        return now["operations"] - before["operations"], now["collectives"] - before["collectives"]
+
+    def _timed(self, member: Member, now: Pace) -> float:
+        """Return the share of its time since the last round that a member was seen to wait."""
+        before = self._before.get(member)
+        seconds = now["time"] - (before["time"] if before else now["began"])
+        waited = now["waited"] - (before["waited"] if before else 0)
+        return waited / seconds if seconds > 0 else 0
+
+    def _name(self) -> None:
+        named = {}
+        for member in {member for costs in self._rounds for member in costs}:
+            shares = [costs[member] for costs in self._rounds if member in costs]
+            if member in self.named or len(shares) == ROUNDS:
+                named[member] = statistics.median(shares)
+        self.named = named
 
 
-def named(before: Mapping[Member, float], rounds: list[dict[Member, float]]) -> dict[Member, float]:
-    """Return the stragglers with their costs, given those that were named before and the costs of the last rounds."""
-    recent = rounds[-ROUNDS:]
-    found = {}
-    for member in {member for costs in recent for member in costs}:
-        shares = [costs[member] for costs in recent if member in costs]
-        if member in before or len(shares) == ROUNDS:
-            found[member] = statistics.median(shares)
-    return found
+def _costs(groups: list[_Peers], timed: Mapping[Member, float]) -> dict[Member, float]:
+    """Return, for each process that has kept others waiting, the share of their time."""
+    in_all = dict(timed)
+    for peers in groups:
+        for member, share in peers.inferred.items():
+            in_all[member] += share
+    costs: dict[Member, float] = {}
+    for peers in groups:
+        # Half of those that send and receive may only serve the others.
+        median = statistics.median_low if peers.is_pipeline else statistics.median_high
+        here = {member: timed[member] + share for member, share in peers.inferred.items()}
+        usual_here = median(here.values())
+        usual_in_all = median(in_all[member] for member in here)
+        for member in here:
+            cost = min(usual_here - here[member], usual_in_all - in_all[member])
+            if cost >= max(_LEAST_SHARE, costs.get(member, 0)):
+                costs[member] = cost
+    return costs
 
 
-def _shares(times: Mapping[Member, Mapping[int, float]], numbers: list[int]) -> dict[Member, tuple[float, float]]:
-    """Return the shares of the time for which each member has kept the others waiting, and has waited itself."""
-    medians = {number: statistics.median_low(own[number] for own in times.values()) for number in numbers}
-    span = medians[numbers[-1]] - medians[numbers[0]]
-    if span <= 0:
-        return {}
-    kept = dict.fromkeys(times, 0.0)
-    waited = dict.fromkeys(times, 0.0)
-    for number, following in itertools.pairwise(numbers):
-        last = max(own[number] for own in times.values())
-        if last > medians[following] + _CLOCK_SECONDS:
-            continue
-        for member, own in times.items():
-            kept[member] += max(own[number] - medians[number] - _CLOCK_SECONDS, 0)
-            waited[member] += max(last - own[number] - _CLOCK_SECONDS, 0)
-    return {member: (kept[member] / span, waited[member] / span) for member in times}
+def _shifted(pace: GroupPace, lead: float) -> list[Arrival]:
+    return [
+        Arrival(number, entered - lead, ready - lead, went_on - lead, kind, ends_in_wait)
+        for number, entered, ready, went_on, kind, ends_in_wait in pace["arrivals"]
+    ]

@@ -20,11 +20,11 @@ from gangflow.core.gang import FailurePolicy
 from gangflow.core.task_ids import name_ranks
 from gangflow.gang import protocol
 from gangflow.gang.connection import BEAT_SECONDS
-from gangflow.gang.hangs import diagnosis, stragglers
+from gangflow.gang.hangs import diagnosis
 from gangflow.gang.hangs.diagnosis import Finding
 from gangflow.gang.hangs.processes import Process
-from gangflow.gang.hangs.samples import LAST_SAMPLE, Arrivals
-from gangflow.gang.hangs.stragglers import Member
+from gangflow.gang.hangs.samples import LAST_SAMPLE, Member, ProcessArrivals
+from gangflow.gang.hangs.stragglers import ROUNDS, Stragglers
 from gangflow.gang.leader.alerts import Alerts
 from gangflow.gang.leader.progress import AttemptProgress
 from gangflow.gang.leader.ranks import RankRun, Ranks, RankState
@@ -211,49 +211,37 @@ class Watcher:
     # Stragglers.
 
     async def _watch_stragglers(self) -> NoReturn:
-        judged: dict[str, int] = {}
-        rounds: list[dict[Member, float]] = []
-        named: dict[Member, float] = {}
+        stragglers = Stragglers()
         cost = 0.0
         while True:
             began = now()
-            await asyncio.sleep(max(self._after / stragglers.ROUNDS, cost / _COST))
+            await asyncio.sleep(max(self._after / ROUNDS, cost / _COST))
             if self._ranks.any_paused():
                 continue
             if not self._progress.with_collectives:
-                rounds.clear()
+                stragglers.forget()
             elif self._progress.collectives.last > began:
-                arrivals, cost = await self._arrivals()
-                latest = stragglers.judge(arrivals, judged)
-                if not latest.judged:
-                    continue
-                judged |= latest.judged
-                rounds = [*rounds, latest.costs][-stragglers.ROUNDS :]
-            else:
-                continue
-            named = stragglers.named(named, rounds)
+                answers = await self._arrivals()
+                cost = max((answer["cost"] for answer in answers.values()), default=0)
+                leads = self._leads_by_node()
+                nodes = {member: self._ranks[member.rank].slot.node for member in answers}
+                known = {member: leads[node] for member, node in nodes.items() if node in leads}
+                stragglers.judge({member: answers[member]["pace"] for member in known}, known)
+            named = stragglers.named
             self._alerts.set_stragglers(sorted({member.rank for member in named}), self._describe(named))
 
-    async def _arrivals(self) -> tuple[dict[Member, dict[str, Arrivals]], float]:
-        """Return each process's arrivals by the leader's clock, and the most CPU that reading them took."""
+    async def _arrivals(self) -> dict[Member, ProcessArrivals]:
         ranks = list(self._ranks)
-        count = max(_ARRIVALS // len(ranks), _FEWEST_ARRIVALS)
-        samples = await self._sample(ranks, count) or {}
-        leads: dict[str, float] = {}  # by node; the heartbeat that came fastest tells best
+        samples = await self._sample(ranks, max(_ARRIVALS // len(ranks), _FEWEST_ARRIVALS)) or {}
+        return {Member(rank, each["rank"]): each for rank in sorted(samples) for each in samples[rank]["arrivals"]}
+
+    def _leads_by_node(self) -> dict[str, float]:
+        """Return how far each node's clock is ahead of ours. The heartbeat that came fastest tells best."""
+        leads: dict[str, float] = {}
         for number, seen in self._leads.items():
             node = self._ranks[number].slot.node
             leads[node] = max(leads.get(node, seen[0]), *seen)
-        found = {}
-        cost = 0.0
-        for number, sample in samples.items():
-            lead = leads.get(self._ranks[number].slot.node)
-            if lead is None:
-                continue
-            for process in sample["arrivals"]:
-                cost = max(cost, process["cost"])
-                groups = process["groups"].items()
-                found[Member(number, process["rank"])] = {key: _shifted(each, lead) for key, each in groups}
-        return found, cost
+        return leads
 
     def _describe(self, named: dict[Member, float]) -> str:
         if not named:
@@ -286,7 +274,3 @@ def _processes_of(rank: RankRun, sample: protocol.Sample | None, is_idle: bool) 
 
 def _is_same(one: Finding, other: Finding) -> bool:
     return (one.kind, one.ranks) == (other.kind, other.ranks)
-
-
-def _shifted(arrivals: Arrivals, lead: float) -> Arrivals:
-    return {"size": arrivals["size"], "times": [(number, moment - lead) for number, moment in arrivals["times"]]}
