@@ -21,7 +21,7 @@ from gangflow.gang.backends import base
 from gangflow.gang.connection import Connection
 from gangflow.gang.leader.leader import Leader
 from gangflow.gang.leader.placement import Placement
-from gangflow.gang.metrics.batch import Batch, Names
+from gangflow.gang.metrics.batch import Batch, Names, Writer
 from gangflow.gang.protocol import attempt_id
 from gangflow.gang.supervisor import run_gang
 from gangflow.store.runs import RunRecords, new_verdict
@@ -363,13 +363,13 @@ class Member(_Peer):
     def was_released(self):
         return bool(self._all("leave_debugger"))
 
-    def log_metrics(self, step=0, time=0, total_steps=None, gpu_use=(), notices=(), **values):
-        batch = Batch(self.rank, Names(Redactor()))
+    def log_metrics(self, step=0, time=0, total_steps=None, gpu_use=(), notices=(), writer="file", **values):
+        batch = Batch(self.rank, self.names)
         batch.notices = list(notices)
         batch.total_steps = total_steps
         batch.gpu_use = dict(gpu_use)
         for name, value in values.items():
-            batch.add(("file", None), name, step, time, value)
+            batch.add(Writer(writer, writer), name, step, time, value)
         self._connection.send(batch.message())
         self.world.settle()
 
@@ -445,6 +445,7 @@ class Member(_Peer):
             case "prepare":
                 self.last_task = message["task_spec"]
                 self.rank = message["rank"]
+                self.names = Names(Redactor())
                 self.last_rank = attempt_id(self.last_task, message["attempt"]), self.rank
                 self.on_prepare(message["attempt"])
             case "go":
@@ -454,13 +455,16 @@ class Member(_Peer):
 
     def _send_sample(self, request):
         process = {"rank": self.rank, "condition": self.condition, "stack": self.stack, "trace": self.trace}
-        groups = {"gloo:0/0": {"size": self.last_task["size"], "times": self.arrivals}}
+        arrivals = [(n, at, at, later, 0, False) for (n, at), (_, later) in itertools.pairwise(self.arrivals)]
+        counts = {"operations": len(self.arrivals), "collectives": len(self.arrivals)}
+        groups = {"gloo:0/0": {"size": self.last_task["size"], **counts, "arrivals": arrivals}}
+        pace = {"began": 0, "time": len(self.arrivals), "waited": 0, "groups": groups}
         self._send(
             "sample",
             id=request["id"],
             processes=[] if self.collectives is None else [process, *self.children],
             stack=self.stack if request["wants_stack"] else "",
-            arrivals=[{"rank": self.rank, "groups": groups, "cost": 0.03}] if request["arrivals"] else [],
+            arrivals=[{"rank": self.rank, "pace": pace, "cost": 0.03}] if request["arrivals"] else [],
         )
 
     def on_prepare(self, attempt):

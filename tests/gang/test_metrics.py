@@ -24,7 +24,7 @@ def test_all_ranks_points_are_stored_together_within_two_seconds_and_outlast_the
     world.advance(2.1)
     gang.leader.process.kill()
     assert [(point.rank, point.value) for point in metrics_of(world).points("loss")] == [(n, n) for n in range(20)]
-    assert len(world.store.keys(f"{world.records.folder}/metrics")) == 2
+    assert len(world.store.keys(f"{world.records.folder}/metrics")) == 3
 
 
 def test_the_step_is_that_of_the_furthest_series_and_gives_the_rate_and_the_time_left(world):
@@ -49,6 +49,37 @@ def test_a_series_that_counts_samples_gives_way_to_one_within_the_total(world):
     gang.succeed()
     progress = metrics_of(world).progress()
     assert (progress["step"], progress["rate"], progress["seconds_left"]) == (10, 1, 90)
+
+
+def test_a_new_stage_gives_the_step_and_the_loss_once_the_one_before_has_ended(world):
+    gang = ScriptedGang(world, size=1).run()
+    for step in range(1, 21):
+        gang[0].log_metrics(100 * step, time=step, loss=5, **{"loss_aux": 9} if step > 5 else {})
+    world.advance(3)
+    assert metrics_of(world).progress()["loss"] == 5
+    for step in range(1, 11):
+        gang[0].log_metrics(step, time=20 + step, writer="finetune", loss=1)
+    gang.succeed()
+    progress = metrics_of(world).progress()
+    assert (progress["step"], progress["rate"], progress["loss_name"]) == (10, 1, "loss (finetune)")
+
+
+def test_a_name_means_one_writer_in_all_attempts_even_if_the_store_is_away_at_first(world):
+    metrics = metrics_of(world)
+    gang = ScriptedGang(world, size=1, retries=1).run()
+    gang[0].log_metrics(1, loss=1)
+    gang[0].log_metrics(1, writer="trainer", loss=2)
+    gang[0].fail()
+    gang.wind_down()
+    gang.run()
+    world.store.is_broken = True
+    gang[0].log_metrics(2, writer="trainer", loss=3)
+    world.advance(3)
+    world.store.is_broken = False
+    gang.succeed()
+    points = [(point.name, point.value) for point in metrics.points()]
+    assert points == [("loss", 1), ("loss (trainer)", 2), ("loss (trainer)", 3)]
+    assert metrics.last() == {"loss": 1, "loss (trainer)": 3}
 
 
 def test_new_steps_of_any_series_keep_the_stall_timeout_off_and_a_repeated_one_does_not(world):

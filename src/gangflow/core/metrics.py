@@ -48,17 +48,37 @@ class Latest(TypedDict):
     notices: list[str]
 
 
+class SeriesSource(TypedDict):
+    """Where the points of one rank's series come from."""
+
+    name: str  # of the series
+    rank: int
+    tag: str  # the name that they are logged under
+    label: str  # of their writer, for people
+    place: str  # a TensorBoard folder below the one that was searched, with `HOST` for the host; or else the label
+    first_step: float | None  # of the series, in the attempt in which it began
+
+
+class SeriesSources(TypedDict):
+    """The record of the last source of each name, as of one attempt."""
+
+    sources: list[SeriesSource]
+
+
 def is_loss(name: str) -> bool:
     """Whether the name is that of a loss, and not of a factor of one, as DeepSpeed's `loss_scale` is."""
     return bool(re.search(r"loss(?![-_ /]?(scale|weight)(?![a-z]))", name.lower()))
+
+
+def is_training_loss(name: str) -> bool:
+    return is_loss(name) and not any(word in name.lower() for word in ("val", "test"))
 
 
 def importance(name: str) -> tuple[bool, bool, int, str]:
     """Return a key that sorts the training loss first, then the other losses, and then the rest by name."""
     if not is_loss(name):
         return True, True, 0, name
-    is_held_out = any(word in name.lower() for word in ("val", "test"))
-    return False, is_held_out, len(name), name
+    return False, not is_training_loss(name), len(name), name
 
 
 def past_proxy(url: str, environment: Mapping[str, str]) -> dict[str, str]:

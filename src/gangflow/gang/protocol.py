@@ -27,6 +27,7 @@ from gangflow.core import debug
 from gangflow.core.causes import Cause
 from gangflow.core.folders import Durable
 from gangflow.core.gang import TaskSpec
+from gangflow.core.metrics import SeriesSource
 from gangflow.core.records import CallSpec, RankUsage, Ref, Result
 from gangflow.core.wire import ErrorReply
 from gangflow.store.relay import StoreRequest, StoreResponse
@@ -864,6 +865,7 @@ class Metrics(TypedDict):
     seconds_left: float | None
     gpu_use: dict[str, float]  # percentages, by each GPU's id
     notices: list[str]
+    sources: list[SeriesSource]  # of the series that begin with this report
     body: bytes  # the points, as `store/metrics/columns.py` encodes them
 
 

@@ -27,7 +27,7 @@ from gangflow.core.debug import ignoring
 from gangflow.core.events import Event
 from gangflow.core.folders import DurableFolders
 from gangflow.core.gang import TaskSpec, resized
-from gangflow.core.metrics import Latest
+from gangflow.core.metrics import Latest, SeriesSources
 from gangflow.core.records import End, Ref, Result, Run, Start, Verdict
 from gangflow.exception import GangflowError, StoreError
 from gangflow.store import index
@@ -255,6 +255,10 @@ class RunRecords:
     def latest_metrics(self, task: str) -> RecordFolder[Latest]:
         """By attempt, for those that have logged metrics. See `store/metrics/`."""
         return RecordFolder(self.store, f"{self.latest_metrics_folder}/{task}")
+
+    def metric_sources(self, task: str) -> RecordFolder[SeriesSources]:
+        """By attempt, for those that have logged metrics. Each also has what the ones before it had."""
+        return self._folder(f"metrics/sources/{task}")
 
     @property
     def checkpoints_folder(self) -> str:

@@ -87,7 +87,7 @@ def test_names_are_safe_distinct_and_bounded(path, batch):
     many = "".join(f'{{"loss{number}": 1}}\n' for number in range(MOST_NAMES))
     points = read(path, batch, f"{odd}\n{many}")
     assert list(points)[:4] == ["at ***", "a?[2J\\ud800", "system/cpu (file)", "value"]
-    assert points["value"] == [(None, 5)] and len(points) < MOST_NAMES and "Only 2,000 names" in batch.notices[0]
+    assert points["value"] == [(None, 5)] and len(points) == MOST_NAMES and "Only 2,000 names" in batch.notices[0]
 
 
 def test_log_metrics_takes_what_training_code_has(path, batch, monkeypatch):

@@ -163,3 +163,24 @@ def test_a_brief_steps_event_files_are_found_in_its_working_folder(project):
     project.flow(gang(body, size=2))
     project.run("run")
     assert [(it.rank, it.value) for it in TaskMetrics(project.records(), "train").points("loss")] == [(0, 0), (1, 1)]
+
+
+@pytest.mark.framework
+def test_each_writer_keeps_its_curve_through_a_restart_and_a_resume(project):
+    project.script("""
+        from tensorboard.summary import Writer
+
+        life = len(os.listdir("lives"))
+        open(f"lives/{life}", "w").close()
+        for stage, value in [("pretrain", 1), ("finetune", 2)][bool(life) :]:
+            writer = Writer(f"out/{stage}/version_{life}")
+            writer.add_scalar("loss", value, life)
+            writer.close()
+        sys.exit(life < 2)
+    """)
+    (project.folder / "lives").mkdir()
+    project.launch("--output", "out", "--max-restarts", "1", "train.py").wait(1)
+    project.tool("resume", "train")
+    points = [(it.name, it.step, it.value) for it in TaskMetrics(project.records("train"), "train").points()]
+    logged = [point for point in points if not point[0].startswith("system/")]
+    assert logged == [("loss", 0, 1), *[("loss (finetune)", step, 2) for step in range(3)]]

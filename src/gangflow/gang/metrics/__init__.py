@@ -3,7 +3,7 @@
     the rank's file of JSON lines (`lines`) ──────────────┐
     TensorBoard's files (`event_files`, `events`) ────────┤
     Kubeflow's progress protocol (`trainer_status`) ──────┼─► `batch` ─ a message ─► `recorder` ─► store/metrics
-    CPU, memory, network and GPUs (`resources`, `nvml`) ──┘                          `training`
+    CPU, memory, network and GPUs (`resources`, `nvml`) ──┘                          `training`, `naming`
 
 - The task's process only writes to files and to a socket of its agent's, so what it has logged outlasts its crash.
 - A brief task that logs nothing loads only `rank`, sends no message and stores no object.

@@ -1,40 +1,50 @@
 """What one collector has found in one round, on its way to the leader."""
 
-import itertools
 import math
+from typing import NamedTuple
 
-from gangflow.core.metrics import RESOURCE_UNITS
+from gangflow.core.metrics import SeriesSource
 from gangflow.core.redaction import Redactor
 from gangflow.gang import protocol
+from gangflow.gang.metrics.naming import free_name
 from gangflow.store.metrics.columns import Column, Columns, encode
 
 MOST_NAMES = 2000  # of one rank in one attempt
 _LONGEST_NAME = 200
 
-# Who logs: a label for people, and whatever else tells it from others with that label.
-Writer = tuple[str, object]
+
+class Writer(NamedTuple):
+    """Who logs."""
+
+    label: str  # for people
+    place: str  # by which a later attempt knows it again
+    pid: int | None = None
 
 
 class Names:
-    """Gives each series of one rank a name that is its own, and that is safe to store and to show."""
+    """Gives each series of one rank a name that is its own in this attempt, and that is safe to store and to show."""
 
     def __init__(self, redactor: Redactor) -> None:
         self.redactor = redactor
         self._given: dict[tuple[str, Writer], str] = {}
-        self._taken = set(RESOURCE_UNITS)
+        self._taken: set[str] = set()
 
     def of(self, logged: str, writer: Writer) -> str | None:
-        """Return the name for what a writer logs under this one, or None if there are too many."""
-        name = self._given.get((logged, writer))
-        if name or len(self._given) >= MOST_NAMES:
-            return name
-        plain = self.shown(logged) or "value"
-        label = self.shown(writer[0])
-        numbered = (f"{plain} ({label} {number})" for number in itertools.count(2))
-        name = next(it for it in itertools.chain([plain, f"{plain} ({label})"], numbered) if it not in self._taken)
+        """Return the name for what a writer logs under this one, if it has been given one."""
+        return self._given.get((logged, writer))
+
+    def give(self, logged: str, writer: Writer, rank: int, step: float) -> SeriesSource | None:
+        """Name a new series that begins at this step, or return None if there are too many."""
+        if len(self._given) >= MOST_NAMES:
+            return None
+        tag = self.shown(logged) or "value"
+        label = self.shown(writer.label)
+        name = free_name(tag, label, self._taken)
         self._taken.add(name)
         self._given[logged, writer] = name
-        return name
+        place = "/".join(map(self.shown, self.redactor.text(writer.place).split("/")))
+        first_step = step if math.isfinite(step) else None
+        return {"name": name, "rank": rank, "tag": tag, "label": label, "place": place, "first_step": first_step}
 
     def shown(self, text: str) -> str:
         """Return a user's text with no secret and no control character."""
@@ -48,6 +58,7 @@ class Batch:
     def __init__(self, rank: int, names: Names) -> None:
         self._rank = rank
         self._columns: Columns = {}
+        self._sources: list[SeriesSource] = []
         self._secret_numbers = names.redactor.numbers()
         self.names = names
         self.step: tuple[float, float] | None = None  # with its time; for one that comes with no value
@@ -61,10 +72,10 @@ class Batch:
 
     def add(self, writer: Writer, logged: str, step: float, time: float, value: float) -> None:
         """Add a point that the task has logged. A step of NaN stands for none."""
-        name = self.names.of(logged, writer)
-        if not name:
-            self.say(f"Only {MOST_NAMES:,} names of a rank's metrics are kept. Keep the step out of the name.")
-        elif value not in self._secret_numbers:
+        if value in self._secret_numbers:
+            return
+        name = self.names.of(logged, writer) or self._begin_series(logged, writer, step)
+        if name:
             self._add(name, step, time, value)
 
     def add_sample(self, name: str, time: float, value: float) -> None:
@@ -87,8 +98,17 @@ class Batch:
             "seconds_left": self.seconds_left,
             "gpu_use": self.gpu_use,
             "notices": self.notices,
+            "sources": self._sources,
             "body": encode(self._columns),
         }
+
+    def _begin_series(self, logged: str, writer: Writer, step: float) -> str | None:
+        source = self.names.give(logged, writer, self._rank, step)
+        if not source:
+            self.say(f"Only {MOST_NAMES:,} names of a rank's metrics are kept. Keep the step out of the name.")
+            return None
+        self._sources.append(source)
+        return source["name"]
 
     def _add(self, name: str, step: float, time: float, value: float) -> None:
         column = self._columns.get((name, self._rank))

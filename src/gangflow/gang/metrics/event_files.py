@@ -34,6 +34,7 @@ class EventFiles:
     def __init__(self, rank: RankMetrics) -> None:
         self._rank = rank
         host = rf"{re.escape(socket.gethostname())}(?![a-zA-Z0-9-])"  # the pod `train-1` is not `train-10`
+        self._host = re.compile(rf"(?<![a-zA-Z0-9]){re.escape(socket.gethostname())}")
         self._name = re.compile(rf"{re.escape(_PREFIX)}(\d+)\.{host}(?:\.(\d+)\.\d+)?")
         self._files: dict[object, tuple[EventFile, Writer, str]] = {}  # each with the prefix of its tags
         self._folders: set[str] = set()  # of those files
@@ -61,15 +62,20 @@ class EventFiles:
     def _search(self) -> None:
         rank = self._rank
         host = rank.source.config.host
-        found = {path: True for folder in rank.durable_folders for path in _event_files(folder, math.inf)}
+        # For each file: where its place is counted from, and whether other runs cannot write there.
+        found = {
+            path: (os.path.dirname(folder), True)
+            for folder in rank.durable_folders
+            for path in _event_files(folder, math.inf)
+        }
         for path in _event_files(rank.cwd, _ENTRIES_OF_WORKING_FOLDER):
-            found.setdefault(path, host.is_isolated)
+            found.setdefault(path, (rank.cwd, host.is_isolated))
         if not found:
             return
         pids = rank.source.meter.all_pids | {rank.pid} | set(stacks.files(rank.source.config.folder))
         is_first_on_host = rank.source.rank % rank.source.neighbours == 0
         copies: dict[object, list[tuple[int, int, str, int | None]]] = {}  # a checkpoint may hold one
-        for path, is_not_shared in found.items():
+        for path, (_, is_not_shared) in found.items():
             name = os.path.basename(path)
             match = self._name.match(name)
             if not match or int(match[1]) < int(rank.began):
@@ -83,9 +89,9 @@ class EventFiles:
                     copies.setdefault(identity, []).append((-status.st_size, status.st_ctime_ns, path, pid))
         originals = {identity: min(each)[2:] for identity, each in copies.items()}
         for identity, (path, pid) in sorted(originals.items(), key=lambda item: _order(item[1][0])):
-            self._follow(identity, path, pid)
+            self._follow(identity, path, pid, root=found[path][0])
 
-    def _follow(self, identity: object, path: str, pid: int | None) -> None:
+    def _follow(self, identity: object, path: str, pid: int | None, root: str) -> None:
         if identity in self._files:
             self._files[identity][0].path = path  # its folder may have been renamed
             return
@@ -93,11 +99,12 @@ class EventFiles:
         label = os.path.basename(folder)
         # A run's own folder often has the time in its name, which would break each curve at a restart.
         is_part_of_name = label.lower() in _SPLITS or os.path.dirname(folder) in self._folders
-        # An attempt may begin at a later fold, which must not take the first one's name.
         prefixes = [name for name in Path(folder).parts[-3:] if _PART.fullmatch(name)]
         if is_part_of_name and label not in prefixes:
             prefixes.append(label)
-        self._files[identity] = (EventFile(path), (label, (folder, pid)), "".join(f"{name}/" for name in prefixes))
+        place = self._host.sub("HOST", os.path.relpath(folder, root))  # a restart may be on another
+        writer = Writer(label, f"./{place}", pid)
+        self._files[identity] = (EventFile(path), writer, "".join(f"{name}/" for name in prefixes))
         self._folders.add(folder)
 
 

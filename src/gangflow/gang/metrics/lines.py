@@ -16,7 +16,7 @@ LONGEST_LINE = 1 << 20
 _CHECKED_BYTES = 256  # that were read last, and tell a file that has grown from one that was written anew
 _STEPS = ("step", "global_step")
 _TOTALS = ("total_steps", "max_steps")
-_WRITER: Writer = ("file", None)
+_WRITER = Writer("file", "file")
 _LIKE_A_NUMBER = re.compile(r"[-+\u2212(]?\d[\d.,'\s]*[%)]?|tensor\(.*")
 _EXAMPLE = '{"step": 1, "loss": 0.5}'
 

@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 from gangflow.core import debug
 from gangflow.core.aio import Changes, now
-from gangflow.core.metrics import Latest
+from gangflow.core.metrics import Latest, SeriesSource
 from gangflow.exception import StoreError
 from gangflow.gang import protocol
+from gangflow.gang.metrics.naming import Naming
 from gangflow.gang.metrics.training import Training
 from gangflow.store.metrics.columns import Columns, decode, size_of
+from gangflow.store.metrics.reading import TaskMetrics
 from gangflow.store.metrics.writer import FULL_PIECE, MetricsWriter
 from gangflow.store.runs import RunRecords
 
@@ -23,10 +25,15 @@ class Recorder:
     """The leader's end of an attempt's metrics. It begins to store when it is made."""
 
     def __init__(self, records: RunRecords, task: str, attempt: int, notice: Callable[[str], None]) -> None:
-        self.training = Training()
+        self.training = Training(self._lasting_name)
         self._notice = notice
         self._writer = MetricsWriter(records, task, attempt)
         self._record = records.latest_metrics(task)[attempt]
+        self._earlier = TaskMetrics(records, task)
+        self._sources_record = records.metric_sources(task)[attempt]
+        self._naming: Naming | None = None  # until the earlier attempts' sources are needed, and have been read
+        self._unnamed: list[SeriesSource] = []
+        self._has_new_names = False
         self._changes = Changes()
         self._open: Columns = {}  # takes the points that come
         self._open_size = 0
@@ -41,6 +48,7 @@ class Recorder:
         columns = decode(report["body"])
         said = len(self.training.notices)
         self.training.hear(rank, report, columns)
+        self._unnamed += report["sources"]
         if self._waiting < MOST_WAITING:
             self._add(columns)
         else:
@@ -91,8 +99,9 @@ class Recorder:
     async def _store(self) -> bool:
         """Store all that has come so far, and return whether that has worked."""
         self._has_news = False
-        latest = self.training.latest()
         try:
+            await self._name_series()
+            latest = self.training.latest()
             await self._store_closed()
             self._close_batch()
             await self._store_closed()
@@ -105,8 +114,30 @@ class Recorder:
 
     async def _store_closed(self) -> None:
         while self._closed:
-            await asyncio.to_thread(self._writer.append, self._closed[0])
+            await self._name_series()
+            await self._store_sources()
+            named = {(self._lasting_name(name, rank), rank): each for (name, rank), each in self._closed[0].items()}
+            await asyncio.to_thread(self._writer.append, named)
             self._waiting -= size_of(self._closed.popleft())
+
+    async def _name_series(self) -> None:
+        """Give a lasting name to each series that has been heard of."""
+        if not self._unnamed:
+            return
+        if not self._naming:
+            self._naming = Naming(await asyncio.to_thread(self._earlier.sources))
+        for source in self._unnamed:
+            self._naming.add(source)
+        self._unnamed = []
+        self._has_new_names = True
+
+    def _lasting_name(self, name: str, rank: int) -> str:
+        return self._naming.of(name, rank) if self._naming else name
+
+    async def _store_sources(self) -> None:
+        if self._naming and self._has_new_names:
+            await asyncio.to_thread(self._sources_record.overwrite, {"sources": self._naming.sources()})
+            self._has_new_names = False
 
     async def _store_latest(self, latest: Latest | None) -> None:
         text = json.dumps(latest)  # in which NaN equals NaN

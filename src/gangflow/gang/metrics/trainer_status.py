@@ -22,7 +22,7 @@ from gangflow.gang.metrics.rank import URL_PATH
 
 _LARGEST_BODY = 64 << 10
 _REQUEST_SECONDS = 10.0
-_WRITER: Writer = ("trainer", None)
+_WRITER = Writer("trainer", "trainer")
 
 
 class Reports:

@@ -3,9 +3,10 @@
 import collections
 import math
 import time
+from collections.abc import Callable
 
 from gangflow.core.aio import now
-from gangflow.core.metrics import RESOURCE_UNITS, Latest, Progress, importance, is_loss
+from gangflow.core.metrics import RESOURCE_UNITS, Latest, Progress, importance, is_loss, is_training_loss
 from gangflow.gang import protocol
 from gangflow.store.metrics.columns import Column, Columns, Key
 
@@ -22,14 +23,18 @@ class Training:
     """Follows one attempt.
 
     Its step is that of the series which has got furthest, as some may count epochs. One that is beyond the total gives
-    way to one that is not, as it may count samples or tokens.
+    way to one that is not, as it may count samples or tokens. A training loss that begins after others have ended is
+    that of a new stage or fold, and gives both the step and the loss from then on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lasting_name: Callable[[str, int], str]) -> None:
+        """`lasting_name` gives the name under which a rank's series is stored."""
+        self._lasting_name = lasting_name
         self.step: int | None = None
         self.moves = 0  # how often any series has reached another step
         self.notices: list[str] = []
         self._steps: dict[Key, float] = {}  # the last of each series
+        self._losses: dict[str, tuple[float, float]] = {}  # the times of each training loss's first and last points
         self._stepped_at = now()  # when the step last changed, by the event loop's clock
         self._stepped_time = time.time()
         self._interval = 0.0
@@ -68,7 +73,7 @@ class Training:
         """Return how far training has got, or None if there is nothing to tell."""
         if self.step is None and self._told_left is None and not self._values and not self.notices:
             return None
-        loss_name = min(filter(is_loss, self._values), key=importance, default=None)
+        loss_name = self._loss_name()
         rate = self._rate()
         left = self._told_left  # only as a last resort: that of `Trainer` is too short after a restart
         if rate and self._total and self.step is not None:
@@ -78,7 +83,7 @@ class Training:
             "total_steps": self._total,
             "rate": rate,
             "seconds_left": left,
-            "loss_name": loss_name,
+            "loss_name": self._lasting_name(loss_name, self._values[loss_name][0]) if loss_name else None,
             "loss": self._values[loss_name][1] if loss_name else None,
             "time": self._stepped_time,
             "interval": self._interval,
@@ -89,10 +94,23 @@ class Training:
         progress = self.progress()
         if not progress:
             return None
-        values = {name: value for name, (_, value) in self._values.items()}
+        values = {self._lasting_name(name, rank): value for name, (rank, value) in self._values.items()}
         return {"progress": progress, "values": values, "notices": list(self.notices)}
 
+    def _loss_name(self) -> str | None:
+        stage_began = max((first for first, last in self._losses.values() if last > first), default=0)
+        present = [name for name, (_, last) in self._losses.items() if last >= stage_began]
+        return min(present or filter(is_loss, self._values), key=importance, default=None)
+
+    def _begins_stage(self, name: str) -> bool:
+        """Whether this is a training loss that has begun, and has gone on, since the step last changed."""
+        first, last = self._losses.get(name, (0, 0))
+        return last > first > self._marks[-1][1]
+
     def _note_column(self, name: str, rank: int, column: Column) -> None:
+        if is_training_loss(name):
+            first, last = self._losses.get(name, (column.times[0], 0))
+            self._losses[name] = (first, max(last, column.times[-1]))
         if not math.isnan(column.steps[-1]):
             self._note_step((name, rank), column.steps[-1], column.times[-1])
         if name not in self._values or rank <= self._values[name][0]:
@@ -110,7 +128,8 @@ class Training:
         if self._marks:
             last = self._marks[-1][0]
             is_further = (self._is_within_total(step), step) > (self._is_within_total(last), last)
-            may_lead = key == self._leading or is_further or now() - self._stepped_at > _SILENT_SECONDS
+            has_ended = now() - self._stepped_at > _SILENT_SECONDS or self._begins_stage(key[0])
+            may_lead = key == self._leading or is_further or has_ended
             if step == last or not may_lead:
                 return
             if step < last:

@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from gangflow.core.metrics import RESOURCE_UNITS, Latest, Progress, importance
+from gangflow.core.metrics import RESOURCE_UNITS, Latest, Progress, SeriesSource, importance
 from gangflow.core.task_ids import sort_key
 from gangflow.exception import GangflowError, StoreError, nearest
 from gangflow.store import fetching
@@ -80,6 +80,15 @@ class TaskMetrics:
     def last(self) -> dict[str, float]:
         """Return the last value under each name, from the lowest rank that logs it. Resources are left out."""
         return {name: value for each in self.latest() for name, value in each["values"].items()}
+
+    def sources(self) -> list[SeriesSource]:
+        """Return the last source of each name that has been logged."""
+        for records in reversed(self._runs):
+            folder = records.metric_sources(self.task)
+            numbers = list(map(int, folder.names()))
+            if numbers:
+                return folder[max(numbers)].require()["sources"]
+        return []
 
     def names(self) -> list[str]:
         return list(self.curves())
