@@ -4,7 +4,7 @@ import json
 import sys
 
 from gangflow.core.settings import Settings
-from gangflow.store import runs
+from gangflow.store import catalog
 from gangflow.store.blobs import Blobs
 from gangflow.store.folder import FolderStore
 from gangflow.store.location import locate, open_store
@@ -30,7 +30,7 @@ def _read(store):
             "state": (records.end() or {}).get("state"),
             "commits": list(_commits(records)),
         }
-        for records, run in runs.newest_first(store)
+        for records, run in catalog.newest_first(store)
     ]
     return json.dumps(found[::-1])
 

@@ -8,7 +8,7 @@ from client.stored_runs import CountingStore, add_run
 
 from gangflow import Flow, GangflowError, Metaflow, Run, Step, client
 from gangflow.exception import MetaflowNamespaceMismatch, MetaflowTaggingError
-from gangflow.store import runs
+from gangflow.store import catalog
 from gangflow.store.folder import FolderStore
 from support.flows import single
 
@@ -93,7 +93,11 @@ def test_named_runs_are_ordered_by_time_among_numbered_ones(store):
     for key in store.keys("index/F")[-1:]:
         store.delete(f"index/F/{key}")  # the index is only a hint
     assert [run.id for run in Flow("F")] == [records.id for records in reversed(made)]
-    assert [runs.find(store, spec).id for spec in ("F", "argo-z", "F/argo-f.x-1")] == ["argo-a", "argo-z", "argo-f.x-1"]
+    assert [catalog.find(store, spec).id for spec in ("F", "argo-z", "F/argo-f.x-1")] == [
+        "argo-a",
+        "argo-z",
+        "argo-f.x-1",
+    ]
 
 
 def test_a_deployed_run_has_its_namespace_trigger_and_rows(store):

@@ -9,7 +9,7 @@ import time
 
 import yaml
 
-from gangflow.store import runs
+from gangflow.store import catalog
 from support import flows
 from support.project import TOOL, processes_with
 from support.repositories import commit
@@ -238,7 +238,7 @@ def test_deploy_makes_a_cronjob_whose_jobs_are_runs(project, space):
         assert cron["spec"]["jobTemplate"]["spec"]["activeDeadlineSeconds"] == 1860  # for a driver that cannot start
         deployed = time.time()
         space.kubectl("create", "job", "--from", f"cronjob/{name}", f"{name}-1")  # as its controller would in January
-        records, about = space.until(lambda: next(runs.newest_first(store_of(space)), None))
+        records, about = space.until(lambda: next(catalog.newest_first(store_of(space)), None))
         *shown, constant = project.tool("attach", "F").result
         assert shown == ["$(HOME) {{x}}", f"production:{token}", "test.new"]
         assert constant > deployed
@@ -247,7 +247,7 @@ def test_deploy_makes_a_cronjob_whose_jobs_are_runs(project, space):
         assert (about["launch"]["mode"], about["launch"]["options"]["branch"]) == ("deployed", "new")
         resumed = project.tool("resume", records)
         assert "[end] Reused" in resumed.stderr
-        assert next(runs.newest_first(store_of(space)))[1]["project"] == about["project"]
+        assert next(catalog.newest_first(store_of(space)))[1]["project"] == about["project"]
     assert b"hook-s3cr3t" not in everything_but_secrets(space)
 
     other = {"GANGFLOW_USER": "other"}

@@ -6,7 +6,7 @@ import pytest
 from gangflow.cli.terminal.goodput import lines
 from gangflow.runner import goodput
 from gangflow.runner.goodput import Fault, Timed, of_task
-from gangflow.store import runs
+from gangflow.store import catalog, runs
 from gangflow.store.folder import FolderStore
 
 
@@ -84,4 +84,4 @@ def test_a_running_attempt_counts_as_far_as_its_leader_has_stored_it(tmp_path):
 @pytest.mark.parametrize("name", ["format1", "format2"])
 def test_runs_with_no_timing_have_no_goodput(name):
     store = FolderStore(str(next((Path(__file__).parents[1] / "store" / name).rglob("flows")).parent))
-    assert {goodput.as_json(goodput.by_step(records)) for records in runs.candidates(store)} == {None}
+    assert {goodput.as_json(goodput.by_step(records)) for records in catalog.candidates(store)} == {None}

@@ -18,7 +18,7 @@ from gangflow.core.settings import Settings
 from gangflow.runner.code import git as asking_git
 from gangflow.runner.code.code_package import Request
 from gangflow.runner.record import Recorder, store_small_copy
-from gangflow.store import code_changes, description, runs
+from gangflow.store import catalog, code_changes, description
 from gangflow.store.blobs import Blobs
 from gangflow.store.folder import FolderStore
 from support.cluster import IMAGE
@@ -201,7 +201,7 @@ def test_arguments_are_compared_by_their_names():
 
 def test_every_older_run_is_described_and_compared():
     stores = [FolderStore(str(path)) for path in Path(__file__).parents[1].glob("store/format?/*store")]
-    found = [each for store in stores for each in runs.newest_first(store)]
+    found = [each for store in stores for each in catalog.newest_first(store)]
     assert {run["kind"] for _, run in found} >= {"flow", "script"}
     for records, run in found:
         rows = description.describe(records, run)

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import gangflow
-from gangflow.store import runs
+from gangflow.store import catalog
 from gangflow.store.folder import FolderStore
 
 HEADER = """\
@@ -184,7 +184,7 @@ class Project:
 
     def records(self, run="F"):
         """Of a run in the local store; by default the newest."""
-        return runs.find(FolderStore(str(self.folder / ".gangflow")), run)
+        return catalog.find(FolderStore(str(self.folder / ".gangflow")), run)
 
     def processes(self):
         """Every living process that the project's commands have started, on Linux."""

@@ -10,11 +10,11 @@ from gangflow.core import values
 from gangflow.core.settings import Settings
 from gangflow.exception import GangflowError, nearest
 from gangflow.store.base import Store
+from gangflow.store.catalog import flow_names
 from gangflow.store.commands import command
 from gangflow.store.gc import retention
 from gangflow.store.gc.collector import Collector, Plan, Waiting
 from gangflow.store.location import locate, open_checked
-from gangflow.store.runs import flow_names
 
 _AGE: dict[str, Any] = {"type": values.duration, "metavar": "AGE"}
 

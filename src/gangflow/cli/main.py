@@ -33,7 +33,7 @@ from gangflow.exception import GangflowError, nearest
 from gangflow.gang.backends import control
 from gangflow.kube.login.prompts import can_read_terminal
 from gangflow.runner import api, goodput, holds
-from gangflow.store import commands, left_nodes, lookup, runs
+from gangflow.store import catalog, commands, left_nodes, lookup
 from gangflow.store.base import Store
 from gangflow.store.commands import on_run
 from gangflow.store.location import locate, open_checked
@@ -210,7 +210,7 @@ def why(run: str | None, as_json: bool, **where: Any) -> None:
 
 def _newest_own(store: Store) -> RunRecords:
     user = Settings.load().user()
-    for records, about in runs.newest_first(store):
+    for records, about in catalog.newest_first(store):
         if about["user"] == user:
             return records.sweep() or records
     raise GangflowError("The store has no run of yours. Run this where you ran the flow, or give --datastore.")

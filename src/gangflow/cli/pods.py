@@ -15,7 +15,7 @@ from gangflow.kube.api import PODS
 from gangflow.kube.objects import Object, has_ended
 from gangflow.runner.owner import connected
 from gangflow.runner.owner_pods import OWNER_LABELS
-from gangflow.store import runs
+from gangflow.store import catalog
 from gangflow.store.location import open_checked
 from gangflow.store.runs import RunRecords
 
@@ -73,10 +73,10 @@ def _chosen(invocation: Invocation, run_id: str | None, user: str | None, my_run
     store = open_checked(invocation.store)
     flow = invocation.flow.__name__
     if run_id:
-        records = runs.find(store, f"{flow}/{run_id.removeprefix(flow + '/')}")
+        records = catalog.find(store, f"{flow}/{run_id.removeprefix(flow + '/')}")
         return [records] if user in (None, records.run()["user"]) else []
     tag = f"user:{user or invocation.settings.user()}"
-    theirs = (records for records, run in runs.newest_first(store, flow, [tag]) if tag in run["system_tags"])
+    theirs = (records for records, run in catalog.newest_first(store, flow, [tag]) if tag in run["system_tags"])
     if user or my_runs:
         return list(theirs)
     last = next(theirs, None)

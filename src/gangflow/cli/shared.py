@@ -18,8 +18,8 @@ from gangflow.flow.not_offered import COMMANDS
 from gangflow.runner import debug_log
 from gangflow.runner.lifecycle import Abandoned
 from gangflow.store.base import is_name
+from gangflow.store.catalog import flow_names, run_ids
 from gangflow.store.location import KINDS, locate, open_checked
-from gangflow.store.runs import flow_names, run_ids
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ERASE_BELOW = "\r\x1b[J"

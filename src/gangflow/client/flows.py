@@ -8,7 +8,7 @@ from gangflow.client.node import Node
 from gangflow.client.runs import Run
 from gangflow.core.debug import ignoring
 from gangflow.exception import MetaflowNamespaceMismatch, MetaflowNotFound, nearest
-from gangflow.store import runs
+from gangflow.store import catalog
 from gangflow.store.base import is_name
 from gangflow.store.runs import RunRecords
 
@@ -40,7 +40,7 @@ class Flow(Node[Run]):
         """Yield the runs that have all of the tags, whatever the namespace is."""
         if not is_name(self.id):
             return
-        for records, about in runs.newest_first(self._store, self.id, tags):
+        for records, about in catalog.newest_first(self._store, self.id, tags):
             run = Run._new_child(self, records.id, _records=records, _about=about)
             if all(map(run._is_in, tags)):
                 yield run
@@ -56,7 +56,7 @@ class Flow(Node[Run]):
 
     def _lacks(self, name: str) -> str:
         where = scope.describe(self._store)
-        flows = runs.flow_names(self._store)
+        flows = catalog.flow_names(self._store)
         if any(self._runs()):
             return f"{where} has no run {name} of that flow. list({self!r}) gives those that it has."
         hint = nearest(self.id, flows) if flows and self.id not in flows else ""
@@ -73,7 +73,7 @@ class Flow(Node[Run]):
 
     def _created(self) -> float:
         """Return when its oldest stored run began."""
-        _, oldest = next(runs.newest_first(self._store, self.id, reverse=True))
+        _, oldest = next(catalog.newest_first(self._store, self.id, reverse=True))
         return oldest["time"]
 
 
@@ -85,7 +85,7 @@ class Metaflow:
         return list(self)
 
     def __iter__(self) -> Iterator[Flow]:
-        for name in runs.flow_names(scope.store()):
+        for name in catalog.flow_names(scope.store()):
             with ignoring(MetaflowNotFound, MetaflowNamespaceMismatch):
                 yield Flow(name)
 

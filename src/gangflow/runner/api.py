@@ -27,7 +27,7 @@ from gangflow.core.settings import Settings
 from gangflow.core.task_ids import script_name
 from gangflow.exception import StoreError
 from gangflow.runner import holds, launch, lifecycle
-from gangflow.store import fetching, lookup, metrics, runs, states, tags
+from gangflow.store import catalog, fetching, lookup, metrics, states, tags
 from gangflow.store.base import Store
 from gangflow.store.lease import Lease, StillDriven
 from gangflow.store.runs import RunRecords
@@ -207,7 +207,7 @@ def statuses(store: Store, with_ended: bool, warn: Callable[[str], None], only: 
             warn(f"Run {records} cannot be read: {error}")
             return None
 
-    listed = runs.candidates(store, tags=only.tags) if with_ended else lookup.unended(store, add_hints=True)
+    listed = catalog.candidates(store, tags=only.tags) if with_ended else lookup.unended(store, add_hints=True)
     listed = [records for records in listed if only.takes_name(records.flow)]
     found = [each for each in fetching.each(store, read, listed) if each]
     return [each for each in found if with_ended or not each.state.has_ended]

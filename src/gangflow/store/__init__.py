@@ -3,7 +3,7 @@
 base, folder, bucket, relay   the interface, and its three implementations
 location                      from settings to a store
 records, runs                 JSON records, and the layout of a run's folder
-lookup, index, tags           finding runs
+catalog, lookup, index, tags  listing and finding runs
 lease, warm                   which launcher has a run, and which run has idle pods
 blobs, archives, included     values, code and files, stored by content
 checkpoints, mentions         a step's checkpoints, and the search for references to them

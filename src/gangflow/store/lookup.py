@@ -12,7 +12,7 @@ from gangflow.core.debug import ignoring
 from gangflow.core.records import Run
 from gangflow.core.task_ids import script_name
 from gangflow.exception import GangflowError, StoreError
-from gangflow.store import fetching, runs
+from gangflow.store import catalog, fetching, runs
 from gangflow.store.base import Store
 from gangflow.store.folder import FolderStore
 from gangflow.store.runs import RunRecords
@@ -22,7 +22,7 @@ def own_run(store: Store, spec: str, user: str) -> RunRecords:
     """Return the run for a command that changes or enters it. Another user's run must be named by its id."""
     newest = _newest(store, spec, user)
     if newest is None:
-        return runs.find(store, spec)
+        return catalog.find(store, spec)
     records, run = newest
     if run["user"] != user:
         raise GangflowError(
@@ -36,7 +36,7 @@ def any_run(store: Store, spec: str, user: str, say: Callable[[str], None]) -> R
     """Return the run for a command that only reads it. If a name falls back to another user's run, `say` is told."""
     newest = _newest(store, spec, user)
     if newest is None:
-        return runs.find(store, spec)
+        return catalog.find(store, spec)
     records, run = newest
     if run["user"] != user:
         say(f"You ({user}) have no run of {spec}, so this is {run['user']}'s run {records}.")
@@ -45,13 +45,13 @@ def any_run(store: Store, spec: str, user: str, say: Callable[[str], None]) -> R
 
 def _newest(store: Store, name: str, user: str) -> tuple[RunRecords, Run] | None:
     """Return the user's newest run of that name, or else anyone's, or else None."""
-    names = runs.flow_names(store)
+    names = catalog.flow_names(store)
     if name not in names and "/" not in name:
         name = script_name(name)  # as it was given to --name
     if name not in names:
         return None
     anyones = None
-    for records, run in runs.newest_first(store, name):  # not by the tag `user:`, which a deployed run lacks
+    for records, run in catalog.newest_first(store, name):  # not by the tag `user:`, which a deployed run lacks
         if run["user"] == user:
             return records, run
         anyones = anyones or (records, run)
@@ -60,7 +60,7 @@ def _newest(store: Store, name: str, user: str) -> tuple[RunRecords, Run] | None
 
 def unended(store: Store, flow: str | None = None, add_hints: bool = False) -> list[RunRecords]:
     """List the runs that have not ended, newest first. With `add_hints`, give ended runs the hints they lack."""
-    candidates = runs.candidates(store, flow)
+    candidates = catalog.candidates(store, flow)
     if isinstance(store, FolderStore):
         return [records for records in candidates if not _has_end(records)]
     hinted = {f"{runs.ENDED}/{key}" for key in store.keys(runs.ENDED)}

@@ -22,8 +22,9 @@ from gangflow.exception import GangflowError
 from gangflow.gang.agent.config import POD_FETCHED, SCRATCH
 from gangflow.gang.protocol import AttemptSpec, Work
 from gangflow.store import mentions
+from gangflow.store.catalog import newest_first
 from gangflow.store.checkpoints import KEY, Checkpoints, Entry, group_of
-from gangflow.store.runs import RunRecords, newest_first
+from gangflow.store.runs import RunRecords
 from gangflow.task.holds import Holds
 from gangflow.task.saved import Saved, other_size
 

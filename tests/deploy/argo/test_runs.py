@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from runner.model import Flow
 
-from gangflow.store import runs
+from gangflow.store import catalog
 from gangflow.store.blobs import Blobs
 from support import flows
 from support.project import TOOL
@@ -41,7 +41,7 @@ def artifacts(records, names=None):
 def assert_same_as_locally(argo, run_id, *arguments, flow="F", names=None):
     argo.project.run("--datastore", "local", "run", "--local", *arguments)
     wanted = artifacts(argo.project.records(flow), names)
-    assert artifacts(runs.find(store_of(argo.space), run_id), names) == wanted and any(wanted.values())
+    assert artifacts(catalog.find(store_of(argo.space), run_id), names) == wanted and any(wanted.values())
 
 
 def source_of(graph):
@@ -105,7 +105,7 @@ def test_a_step_imports_and_opens_what_it_does_locally_and_is_told_what_stayed(p
     project.env["PYTHONPATH"] = "../lib"
     argo.create(before=["--include", "../data/a"])
     run_id = argo.play(argo.trigger(), Pods, "Failed")
-    records = runs.find(store_of(argo.space), run_id)
+    records = catalog.find(store_of(argo.space), run_id)
     assert Blobs(records.store).load(records.verdicts("start")[0]["results"][0]["artifacts"]["seen"]) == [
         1,
         "X = 1",
@@ -174,7 +174,7 @@ def test_parameters_keep_their_values_and_types(project, argo):
     triggered = argo.trigger(*given)
     again = argo.play(submitted("f-again", argo.workflow(triggered)["spec"]["arguments"]["parameters"]))
     assert_same_as_locally(argo, again, *given)
-    recorded = [runs.find(store_of(argo.space), it).run()["constants"] for it in (triggered, again)]
+    recorded = [catalog.find(store_of(argo.space), it).run()["constants"] for it in (triggered, again)]
     assert recorded[0] == recorded[1]
     by_hand = submitted("f-hand", [{"name": "count", "value": "4"}, {"name": "word", "value": "007"}])
     assert_same_as_locally(argo, argo.play(by_hand), "--count", "4", "--word", "007")
@@ -272,7 +272,7 @@ def test_lost_pods_are_replaced_and_a_driver_adopts_its_gang(project, argo):
     space.kubectl("delete", "pod", *space.running())
     attached.wait_for("waiting 0", count=2)
     attached.wait_for(r"\[start\] Attempt 1 failed.*pod deleted")
-    records, _ = next(runs.newest_first(store_of(space)))
+    records, _ = next(catalog.newest_first(store_of(space)))
     assert records.verdicts("start")[0]["cause"]["kind"] == "pod_deleted"  # which the client and the ui read
     space.kubectl("delete", "pod", *(name for name in space.running() if name.startswith("step-train")))
     space.until(lambda: any(name.startswith("step-train") for name in space.running()))
@@ -356,7 +356,7 @@ def test_a_changed_element_reaches_later_pods_and_a_constant_with_a_secret_is_no
     argo.create()
     run_id = argo.play(argo.trigger())
     assert project.tool("logs", run_id).result == [[[0, "plain"], [1, "plain"]], True]
-    assert runs.find(store_of(argo.space), run_id).deferred_constants().keys() == {"LABEL"}
+    assert catalog.find(store_of(argo.space), run_id).deferred_constants().keys() == {"LABEL"}
 
 
 def test_a_workflow_that_times_out_says_so_and_removes_its_gang(project, argo):

@@ -7,7 +7,7 @@ from gangflow.core.records import Alert, End, Run
 from gangflow.exception import StoreError
 from gangflow.runner import waits
 from gangflow.runner.api import has_lost_owner, state_of
-from gangflow.store import fetching, lookup, runs, tags
+from gangflow.store import catalog, fetching, lookup, tags
 from gangflow.store.base import Store
 from gangflow.store.runs import RunRecords
 
@@ -101,7 +101,7 @@ def search(store: Store, owners: Owners, wanted: Filter, skip: int) -> Listing:
     if wanted.state in ("running", "waiting", "lost"):
         candidates = lookup.unended(store, wanted.flow)
     else:
-        candidates = runs.candidates(store, wanted.flow, [wanted.tag] if wanted.tag else [])
+        candidates = catalog.candidates(store, wanted.flow, [wanted.tag] if wanted.tag else [])
     # A whole id is found at once, however old its run is.
     candidates.sort(key=lambda records: wanted.text not in (records.id, str(records)))
     found: list[Entry] = []

@@ -27,8 +27,9 @@ from gangflow.runner import goodput
 from gangflow.runner.sweep import results
 from gangflow.store import description, fetching
 from gangflow.store.base import Store, is_name
+from gangflow.store.catalog import flow_names
 from gangflow.store.metrics.reading import TaskMetrics, tasks_with_metrics
-from gangflow.store.runs import RunRecords, flow_names
+from gangflow.store.runs import RunRecords
 
 _LANES = 100  # on one page
 _REMEMBERED_RUNS = 8

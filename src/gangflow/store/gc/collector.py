@@ -28,7 +28,7 @@ from typing import NamedTuple, TypedDict, TypeVar, cast
 
 from gangflow.core import debug
 from gangflow.core.records import Run
-from gangflow.store import checkpoints, fetching, index, mentions, runs
+from gangflow.store import catalog, checkpoints, fetching, index, mentions, runs
 from gangflow.store.base import Store
 from gangflow.store.blobs import SHARED, TRASH
 from gangflow.store.folder import FolderStore
@@ -172,7 +172,9 @@ class Collector:
     # Runs.
 
     def _names(self) -> list[str]:
-        return [f"{flow}/{run}" for flow in runs.flow_names(self._store) for run in runs.run_ids(self._store, flow)]
+        return [
+            f"{flow}/{run}" for flow in catalog.flow_names(self._store) for run in catalog.run_ids(self._store, flow)
+        ]
 
     def _records(self, name: str) -> RunRecords:
         return RunRecords(self._store, *name.split("/"))

@@ -9,7 +9,7 @@ from gangflow.gang.backends.kubernetes.render import node_of
 from gangflow.gang.backends.kubernetes.render_pod import GANG_LABEL
 from gangflow.kube.api import PODS
 from gangflow.kube.objects import is_terminating, name_of
-from gangflow.store import runs
+from gangflow.store import catalog
 from support.project import eventually
 
 from ....deploy.driving import store_of
@@ -115,7 +115,7 @@ class Steered:
             return self._project.records(name)
         keys = {key: value for key, value in self._project.env.items() if key.startswith("AWS_")}
         with mock.patch.dict(os.environ, keys):
-            return runs.find(store_of(self._cluster), name)
+            return catalog.find(store_of(self._cluster), name)
 
     def leader(self, attempt):
         """The name of its pod."""
