@@ -128,13 +128,22 @@ def test_a_rank_that_runs_behind_is_no_straggler_and_a_pipelines_slow_stage_is_o
 
 
 @pytest.mark.framework
-def test_a_timed_wait_shows_in_no_traceback_and_is_left_alone_by_the_compiler(project):
+def test_a_timed_wait_is_unseen_by_a_traceback_the_compiler_and_a_subclass(project):
     body = """
         import traceback, warnings
 
         rank = int(os.fork() == 0)
         dist.init_process_group("gloo", rank=rank, world_size=2)
         assert dist.Work.wait.__wrapped__
+
+        class Impatient(dist.Work):
+            def wait(self, timeout=None):
+                try:
+                    return super().wait(datetime.timedelta(milliseconds=1))
+                except RuntimeError as error:
+                    return str(error)
+
+        assert Impatient().wait() == "Operation timed out!"
 
         @torch.compile(backend="eager")
         def step(x, work):

@@ -129,14 +129,15 @@ class Waits:
     def _timed(self, native: Callable[..., object]) -> Callable[..., object]:
         from functools import wraps
 
+        # pybind11 knows a subclass's `super().wait()` by the calling frame's name and its first named parameter.
         @wraps(native)
-        def wait(*arguments: object, **options: object) -> object:
+        def wait(handle: object, *arguments: object, **options: object) -> object:
             is_timed = get_ident() == self._thread
             began = time()
             if is_timed:
                 self._state = (self._state[0], began)
             try:
-                return native(*arguments, **options)
+                return native(handle, *arguments, **options)
             except BaseException as error:
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
                 raise
