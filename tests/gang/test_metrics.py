@@ -64,6 +64,17 @@ def test_a_new_stage_gives_the_step_and_the_loss_once_the_one_before_has_ended(w
     assert (progress["step"], progress["rate"], progress["loss_name"]) == (10, 1, "loss (finetune)")
 
 
+def test_a_loss_that_each_rank_logs_once_begins_no_stage(world):
+    gang = ScriptedGang(world, size=2).run()
+    for step in range(1, 11):
+        gang[0].log_metrics(100 * step, time=step, loss=5)
+    for member in gang.members:
+        member.log_metrics(0, time=11 + member.rank, epoch_loss=7)
+    gang.succeed()
+    progress = metrics_of(world).progress()
+    assert (progress["step"], progress["rate"], progress["loss_name"]) == (1000, 100, "loss")
+
+
 def test_a_name_means_one_writer_in_all_attempts_even_if_the_store_is_away_at_first(world):
     metrics = metrics_of(world)
     gang = ScriptedGang(world, size=1, retries=1).run()

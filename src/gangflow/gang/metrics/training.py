@@ -4,6 +4,7 @@ import collections
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from gangflow.core.aio import now
 from gangflow.core.metrics import RESOURCE_UNITS, Latest, Progress, importance, is_loss, is_training_loss
@@ -17,6 +18,14 @@ _RATE_SECONDS = 60.0
 _LEAST_RATE_SECONDS = 2.0  # a line's time is only that of its reading, so a shorter span would mislead
 _SILENT_SECONDS = 300.0  # after which the series that gave the step gives way to any other
 _MOST_NOTICES = 10
+
+
+class _Span(NamedTuple):
+    """When one rank has logged its first and last points under a name. One point from each of many ranks is no span."""
+
+    rank: int
+    first: float
+    last: float
 
 
 class Training:
@@ -34,7 +43,7 @@ class Training:
         self.moves = 0  # how often any series has reached another step
         self.notices: list[str] = []
         self._steps: dict[Key, float] = {}  # the last of each series
-        self._losses: dict[str, tuple[float, float]] = {}  # the times of each training loss's first and last points
+        self._losses: dict[str, _Span] = {}  # of each training loss
         self._stepped_at = now()  # when the step last changed, by the event loop's clock
         self._stepped_time = time.time()
         self._interval = 0.0
@@ -98,19 +107,20 @@ class Training:
         return {"progress": progress, "values": values, "notices": list(self.notices)}
 
     def _loss_name(self) -> str | None:
-        stage_began = max((first for first, last in self._losses.values() if last > first), default=0)
-        present = [name for name, (_, last) in self._losses.items() if last >= stage_began]
+        stage_began = max((span.first for span in self._losses.values() if span.last > span.first), default=0)
+        present = [name for name, span in self._losses.items() if span.last >= stage_began]
         return min(present or filter(is_loss, self._values), key=importance, default=None)
 
     def _begins_stage(self, name: str) -> bool:
         """Whether this is a training loss that has begun, and has gone on, since the step last changed."""
-        first, last = self._losses.get(name, (0, 0))
-        return last > first > self._marks[-1][1]
+        span = self._losses.get(name)
+        return span is not None and span.last > span.first > self._marks[-1][1]
 
     def _note_column(self, name: str, rank: int, column: Column) -> None:
         if is_training_loss(name):
-            first, last = self._losses.get(name, (column.times[0], 0))
-            self._losses[name] = (first, max(last, column.times[-1]))
+            span = self._losses.get(name) or _Span(rank, column.times[0], 0)
+            if span.rank == rank:
+                self._losses[name] = span._replace(last=max(span.last, column.times[-1]))
         if not math.isnan(column.steps[-1]):
             self._note_step((name, rank), column.steps[-1], column.times[-1])
         if name not in self._values or rank <= self._values[name][0]:
