@@ -170,6 +170,34 @@ def test_a_rank_that_is_late_because_it_waits_for_the_straggler_is_not_one(is_ti
     assert list(Gang(1.3, 1, 1, 1).train(step)) == [0]
 
 
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_a_slow_node_is_named_if_a_step_outlasts_a_round_and_cleared_if_its_group_falls_silent(is_timed):
+    def within_nodes(gang):
+        gang.work(1)
+        for pair in [(0, 1), (2, 3)]:
+            gang.wait(gang.enter(*pair), *pair, is_timed=is_timed)
+
+    gang = Gang(1.3, 1.3, 1, 1)
+    for _ in range(10):
+        gang.train(within_nodes, rounds=2)
+        for bucket in range(10):
+            for pair in [(0, 2), (1, 3)]:
+                gang.wait(gang.enter(*pair, kind=bucket + 1), *pair, is_timed=is_timed)
+        named = gang.train(within_nodes, rounds=1)
+    assert named == pytest.approx({0: 0.3 / 1.3, 1: 0.3 / 1.3}, abs=0.02)
+    gang.train(within_nodes, rounds=20)
+    assert gang.judge() == {}
+
+
+def test_a_rank_that_is_late_only_for_an_occasional_save_in_a_group_of_its_own_is_not_named():
+    gang = Gang(1, 1, 1)
+    for _ in range(6):
+        assert gang.train(blocking, rounds=8) == {}
+        gang.work(10, 0)
+        for _ in range(10):
+            gang.wait(gang.enter(0, 1), 0, 1, is_timed=True)
+
+
 def test_a_collective_counts_in_one_round_only_and_a_group_only_when_whole():
     gang = Gang(1, 1, 1.3)
     assert gang.train(on_gpu, rounds=2) == {}

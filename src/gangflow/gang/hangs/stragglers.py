@@ -5,7 +5,8 @@ is what its probe has timed, and what `arrivals.py` infers. The difference must 
 groups added, so a process that is late only because it has waited for a straggler there is not one.
 
 A save or an evaluation makes a rank late once, and a straggler is late all the time. So a process is named only after
-several rounds in a row, each of new operations, and is cleared in the same way.
+several rounds in a row, each of new operations, and is cleared in the same way. A step may outlast a round, so after
+one in which a group was kept waiting, the next is drawn out until that group has worked again.
 """
 
 import collections
@@ -17,6 +18,7 @@ from gangflow.gang.hangs.arrivals import LEAST_OPERATIONS, GroupArrivals
 from gangflow.gang.hangs.samples import Arrival, GroupPace, Member, Pace
 
 ROUNDS = 3
+_MOST_SAMPLES = 15  # in a round that is drawn out; the group may never be used again
 _LEAST_SHARE = 0.1  # of the time; a rank that is slower by 30% costs 23%
 
 
@@ -35,6 +37,9 @@ class Stragglers:
         self._rounds: collections.deque[dict[Member, float]] = collections.deque(maxlen=ROUNDS)
         self._arrivals: dict[str, GroupArrivals] = collections.defaultdict(GroupArrivals)
         self._before: dict[Member, Pace] = {}  # at the last round
+        self._groups: dict[str, _Peers] = {}  # that have worked in this round
+        self._awaited: set[str] = set()  # the groups that were kept waiting in the last
+        self._samples = 0  # in this round
 
     def judge(self, paces: Mapping[Member, Pace], leads: Mapping[Member, float]) -> None:
         """Judge a round, unless too little has happened since the last. `leads` is how far each clock is ahead."""
@@ -44,17 +49,31 @@ class Stragglers:
                 del self._before[member]
             for group, each in pace["groups"].items():
                 by_group[group][member] = each
-        groups = list(filter(None, (self._peers(group, members, leads) for group, members in by_group.items())))
-        if not groups:
-            return
-        self._rounds.append(_costs(groups, {member: self._timed(member, pace) for member, pace in paces.items()}))
-        self._before |= paces
-        self._name()
+        for group, members in by_group.items():
+            peers = self._peers(group, members, leads)
+            if peers:
+                self._groups.setdefault(group, peers)
+        self._samples += 1
+        if self._awaited <= self._groups.keys() or self._samples >= _MOST_SAMPLES:
+            self._end_round(paces)
 
     def forget(self) -> None:
         """Clear all, since the gang has no collectives any more."""
         self._rounds.clear()
+        self._groups = {}
+        self._awaited = set()
         self.named = {}
+
+    def _end_round(self, paces: Mapping[Member, Pace]) -> None:
+        groups = {group: peers for group, peers in self._groups.items() if peers.inferred.keys() <= paces.keys()}
+        if not groups:
+            return
+        costs, self._awaited = _costs(groups, {member: self._timed(member, pace) for member, pace in paces.items()})
+        self._rounds.append(costs)
+        self._before |= paces
+        self._groups = {}
+        self._samples = 0
+        self._name()
 
     def _peers(self, group: str, members: dict[Member, GroupPace], leads: Mapping[Member, float]) -> _Peers | None:
         if any(each["size"] != len(members) for each in members.values()):
@@ -90,14 +109,15 @@ class Stragglers:
         self.named = named
 
 
-def _costs(groups: list[_Peers], timed: Mapping[Member, float]) -> dict[Member, float]:
-    """Return, for each process that has kept others waiting, the share of their time."""
+def _costs(groups: Mapping[str, _Peers], timed: Mapping[Member, float]) -> tuple[dict[Member, float], set[str]]:
+    """Return, for each process that has kept others waiting, the share of their time, and the groups of that cost."""
     in_all = dict(timed)
-    for peers in groups:
+    for peers in groups.values():
         for member, share in peers.inferred.items():
             in_all[member] += share
     costs: dict[Member, float] = {}
-    for peers in groups:
+    places: dict[Member, str] = {}
+    for group, peers in groups.items():
         # Half of those that send and receive may only serve the others.
         median = statistics.median_low if peers.is_pipeline else statistics.median_high
         here = {member: timed[member] + share for member, share in peers.inferred.items()}
@@ -107,7 +127,8 @@ def _costs(groups: list[_Peers], timed: Mapping[Member, float]) -> dict[Member, 
             cost = min(usual_here - here[member], usual_in_all - in_all[member])
             if cost >= max(_LEAST_SHARE, costs.get(member, 0)):
                 costs[member] = cost
-    return costs
+                places[member] = group
+    return costs, set(places.values())
 
 
 def _shifted(pace: GroupPace, lead: float) -> list[Arrival]:
