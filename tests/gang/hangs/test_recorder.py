@@ -4,6 +4,7 @@ import pickle
 import time
 from types import SimpleNamespace
 
+from gangflow.gang.hangs.arrivals import LEAST_OPERATIONS
 from gangflow.gang.hangs.flight_recorder import Recorder
 from gangflow.gang.hangs.probe import Waits
 
@@ -80,6 +81,11 @@ def test_a_rank_waits_for_nccl_no_sooner_than_it_asks_to():
     waits = SimpleNamespace(seconds=lambda: 0, latest=lambda: [(began + 3, began + 3)], MOST=10)
     ((_, *times, _, ends_in_wait),) = recorder.pace(10, waits)["groups"]["nccl:0/0"]["arrivals"]
     assert (times, ends_in_wait) == ([began, began + 3, began + 4], False)
+
+
+def test_a_rank_of_a_large_gang_still_gives_enough_arrivals_to_judge_a_group():
+    recorder, _ = nccl(100, 100, *map(entry, range(1, 101)))
+    assert len(recorder.pace(1, Waits())["groups"]["nccl:0/0"]["arrivals"]) > 2 * LEAST_OPERATIONS
 
 
 def test_a_pytorch_without_the_private_calls_gives_an_empty_trace():

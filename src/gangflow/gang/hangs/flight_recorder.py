@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gangflow.gang.hangs.samples import ArrivalRow, Operation, Pace, Trace
 
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+_FEWEST_ARRIVALS = 32  # of each group, however large the gang; fewer would show nothing
 _LAST_ENTRIES = 8  # of each group; some may have been entered after the one that went wrong
 
 
@@ -67,12 +68,13 @@ class Recorder:
         return trace
 
     def pace(self, count: int, waits: Waits) -> Pace:
-        """Return how this process has spent its time, with its latest arrivals, at most about `count` in all."""
+        """Return how this process has spent its time, with about `count` of its latest arrivals."""
         keys, sizes = self._groups()
         numbers = {keys[name]: number for name, number in self._sequence_numbers().items() if name in keys}
         pace: Pace = {"began": self._began, "time": time(), "waited": waits.seconds(), "groups": {}}
         groups = {(backend, key): each for backend in _DUMPS for key, each in self._entries(backend, keys).items()}
         arrivals = _arrivals(groups, waits)
+        of_each = max(count // max(len(groups), 1), _FEWEST_ARRIVALS)
         unrecorded = [("", key) for key in numbers.keys() - {key for _, key in groups}]
         for backend, key in [*groups, *unrecorded]:
             collectives = _last_number(groups.get((backend, key), []))
@@ -80,7 +82,7 @@ class Recorder:
                 "size": sizes[key],
                 "operations": max(numbers.get(key, 0), collectives),
                 "collectives": collectives,
-                "arrivals": arrivals.get((backend, key), [])[-count // max(len(groups), 1) :],
+                "arrivals": arrivals.get((backend, key), [])[-of_each:],
             }
         return pace
 

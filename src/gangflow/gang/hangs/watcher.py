@@ -10,6 +10,7 @@ sampled for a hang when one of the `_Signs` appears, and then ever more seldom. 
 
 import asyncio
 import collections
+import math
 import time
 from collections.abc import Collection
 from typing import NamedTuple, NoReturn
@@ -34,7 +35,6 @@ _SUSPENDED_SECONDS = 10.0  # a leader that wakes this late was suspended, and so
 _STOPPED_SOONER = 4  # than a hang, since a stopped process is no matter of pace
 _RECENT_SECONDS = 15.0  # from a collective's timeout, which moves the counters, until its rank has failed
 _ARRIVALS = 50_000  # from all ranks together, in one round
-_FEWEST_ARRIVALS = 32
 _COST = 1 / 300  # of a process's time, at most, for reading its arrivals
 _CLOCK_BEATS = 64
 
@@ -232,7 +232,7 @@ class Watcher:
 
     async def _arrivals(self) -> dict[Member, ProcessArrivals]:
         ranks = list(self._ranks)
-        samples = await self._sample(ranks, max(_ARRIVALS // len(ranks), _FEWEST_ARRIVALS)) or {}
+        samples = await self._sample(ranks, math.ceil(_ARRIVALS / len(ranks))) or {}
         return {Member(rank, each["rank"]): each for rank in sorted(samples) for each in samples[rank]["arrivals"]}
 
     def _leads_by_node(self) -> dict[str, float]:
