@@ -72,7 +72,9 @@ class AttemptProgress:
 
     def hear(self, rank: int, before: MemberStatus, status: MemberStatus) -> None:
         """Note what has changed between two of a rank's heartbeats."""
-        if status.get("collectives") != before.get("collectives"):  # or its process group is gone
+        # `before` may be of the last attempt, whose count says nothing of this one's.
+        collectives = before.get("collectives") if rank in self.with_collectives else None
+        if status.get("collectives") != collectives:  # or its process group is gone
             self.with_collectives.discard(rank)
             if "collectives" in status:
                 self.with_collectives.add(rank)
