@@ -8,11 +8,12 @@ _SITES = frozenset({"site-packages", "dist-packages"})
 PROBE_COPY = "_gangflow_probe.py"  # the name of `gang/hangs/probe.py` in a script's Python
 STACK_HOOK_COPY = "_gangflow_stack_hook.py"  # and that of `gang/hangs/stack_hook.py`
 CALL_MAIN = "_gangflow_call.py"  # the main file of a rank of `gangflow.call`
+_COPY_PREFIX = "_gangflow_"  # of these, and of the other files that a script's Python is given
 
 
 def is_ours(file: str) -> bool:
     """Return whether the file is part of gangflow's source."""
-    return file.startswith(PACKAGE + os.sep) or os.path.basename(file) in (PROBE_COPY, STACK_HOOK_COPY, CALL_MAIN)
+    return file.startswith(PACKAGE + os.sep) or os.path.basename(file).startswith(_COPY_PREFIX)
 
 
 def is_installed(path: str) -> bool:

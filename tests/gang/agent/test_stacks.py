@@ -124,3 +124,8 @@ def test_a_process_that_has_lost_its_handlers_is_not_killed(python, tmp_path, bo
     ask(tmp_path)
     process.communicate(os.linesep.encode())
     assert process.returncode == 0
+
+
+def test_a_stack_leaves_out_the_files_that_a_script_is_given():
+    frames = [("/agent/hook/_gangflow_prompts.py", "65", "_receive"), ("/code/train.py", "7", "main")]
+    assert tracebacks.from_frames(frames) == '  File "/code/train.py", line 7, in main'
