@@ -7,9 +7,9 @@ import pytest
 from gangflow.gang.durable.checkpoints import CheckpointFinder, ClaimWatcher
 
 
-def cut(finder, name, size=20, sha="a", **entry):
+def cut(finder, name, size=20, sha="a", time=7, **entry):
     name = f"checkpoints/{name}"
-    written = {name: ({"kind": "file", "pieces": [(sha, size, "key", 0)], **entry}, 5, 7)}
+    written = {name: ({"kind": "file", "pieces": [(sha, size, "key", 0)], **entry}, 5, time)}
     return finder.in_cut([{"written": written, "saved": [name]}], ["checkpoints"])
 
 
@@ -22,6 +22,12 @@ def test_a_name_tells(name):
 def test_what_a_start_writes_is_none_but_what_is_saved_again_and_again_is(name):
     finder = CheckpointFinder()
     assert [bool(cut(finder, name)) for _ in range(3)] == [False, False, True]
+
+
+def test_one_that_counts_only_at_its_third_save_tells_when_it_was_first_saved():
+    finder = CheckpointFinder()
+    third = [cut(finder, "model.pkl", time=time) for time in (10, 20, 30)][-1]
+    assert (third.first, third.time) == (10, 30)
 
 
 def test_a_large_file_is_one_unless_it_is_text():

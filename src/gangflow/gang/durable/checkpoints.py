@@ -33,6 +33,7 @@ class Checkpoint(NamedTuple):
 
     digest: str  # of the content alone, so that the same files in a new folder are nothing new
     time: float  # of the last write, by the leader's clock
+    first: float  # when the attempt first saved such a file, which may not have counted then
 
 
 class _Saved(NamedTuple):
@@ -48,6 +49,7 @@ class CheckpointFinder:
 
     def __init__(self) -> None:
         self._saves: collections.Counter[str] = collections.Counter()  # by the pattern of a name
+        self._first: dict[str, float] = {}  # when each pattern was first saved
 
     def in_cut(self, deltas: Iterable[Delta], folders: list[str]) -> Checkpoint | None:
         """Return the checkpoint in the nodes' changes, if there is one."""
@@ -61,12 +63,17 @@ class CheckpointFinder:
         return self.among(files)
 
     def among(self, files: list[_Saved]) -> Checkpoint | None:
-        self._saves.update({followed.pattern(file.name) for file in files})
+        patterns = {followed.pattern(file.name) for file in files}
+        self._saves.update(patterns)
+        latest = max((file.time for file in files), default=0)
+        self._first.update(dict.fromkeys(patterns - self._first.keys(), latest))
         found = list(filter(self._is_checkpoint, files))
         if not found:
             return None
         contents = sorted(str(file.content) for file in found)
-        return Checkpoint(hashlib.sha256(str(contents).encode()).hexdigest(), max(file.time for file in found))
+        moment = max(file.time for file in found)
+        first = min(moment, *(self._first[followed.pattern(file.name)] for file in found))
+        return Checkpoint(hashlib.sha256(str(contents).encode()).hexdigest(), moment, first)
 
     def _is_checkpoint(self, file: _Saved) -> bool:
         is_bulk = file.size >= _LARGE and not file.has_lines

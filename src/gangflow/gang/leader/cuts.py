@@ -410,7 +410,8 @@ class Cutter:
 
     def _note(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint:
-            self._timer.note_checkpoint(checkpoint.digest, age=max(time.time() - checkpoint.time, 0))
+            age = max(time.time() - checkpoint.time, 0)
+            self._timer.note_checkpoint(checkpoint.digest, age=age, since_first=checkpoint.time - checkpoint.first)
 
     def _ranks_of(self, node: int) -> range:
         return range(node * self._ranks_per_disk, (node + 1) * self._ranks_per_disk)

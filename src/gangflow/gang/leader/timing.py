@@ -59,15 +59,18 @@ class Timer:
         if len(parts) == size:
             self.note_checkpoint(_combined(self._shards.pop(number)))
 
-    def note_checkpoint(self, digest: str, rank: int = 0, age: float = 0.0) -> None:
-        """Note a checkpoint that was written `age` seconds ago, and is stored now."""
+    def note_checkpoint(self, digest: str, rank: int = 0, age: float = 0.0, since_first: float = 0.0) -> None:
+        """Note a checkpoint that was written `age` seconds ago, and is stored now.
+
+        The attempt's first was written `since_first` seconds before it, and may not have been known for one then.
+        """
         moment = self._since(now() - age)
         if self._is_stalled and moment >= (self._timing["noticed"] or 0) - _CLOCK_SECONDS:
             return  # a save on SIGTERM must not keep a task alive that always stalls
         if self._saves:
             moment = max(moment, self._saves[-1])
         else:
-            self._first_save = moment
+            self._first_save = self._since(now() - age - since_first)
         self._saves.append(moment)
         self.checkpoints += 1
         self.saved = now()
