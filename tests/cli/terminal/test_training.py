@@ -56,3 +56,8 @@ def test_the_launcher_attach_and_ps_show_the_step_the_rate_the_loss_and_the_time
     project.write("go", "")
     for text in (run.wait(), attached.wait()):
         assert text.count("has turned NaN") == 1 and " left" not in text
+
+
+def test_the_cpu_of_a_nearly_idle_rank_is_not_shown_as_none():
+    shown = [training.value_text(cores, "system/cpu") for cores in (0, 0.004, 1.5)]
+    assert shown == ["0.00 cores", "0.004 cores", "1.50 cores"]

@@ -64,7 +64,10 @@ def value_text(value: float, name: str = "") -> str:
         return _rounded(value, 4)
     if unit.startswith("B"):
         return size_text(value) + unit[1:]
-    return f"{value:.2f} {unit}" if unit == "cores" else f"{value:.0f}{unit}"
+    if unit == "cores":
+        decimals = 3 if 0 < value < 0.1 else 2  # or the axis of an idle gang would read 0.00 throughout
+        return f"{value:.{decimals}f} {unit}"
+    return f"{value:.0f}{unit}"
 
 
 def for_json(progress: Progress) -> dict[str, object]:
