@@ -89,7 +89,7 @@ def test_throttling_errors_lost_replies_expired_watches_and_broken_streams(proje
     api.on_request = on_request
     run = start_counting(project)
     for _ in range(4):
-        assert api.cut("/exec")
+        eventually(lambda: api.cut("/exec"))  # lines that were under way can show before the stream is back
         api.cut("watch=1")
         lines_flow(run)
     assert lost == {"jobs", "secrets", "services", "configmaps"}
