@@ -65,9 +65,11 @@ class GroupArrivals:
         holding = {kind for kind in set(kinds) if _holds(self._gaps.get(kind, ()), kind.ends_in_wait)}
         seconds = dict.fromkeys(arrivals, 0.0)
         for kind, collective in zip(kinds, collectives, strict=True):
+            if kind not in holding:
+                continue
             last = max(each.entered for each in collective) - _CLOCK_SECONDS
             for member, each in zip(arrivals, collective, strict=True):
-                if kind in holding and each.ready < last <= each.went_on:
+                if each.ready < last <= each.went_on:
                     seconds[member] += last - each.ready
         return {member: waited / span for member, waited in seconds.items()}
 
