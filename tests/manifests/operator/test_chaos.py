@@ -116,7 +116,9 @@ def test_no_fault_duplicates_a_child_counts_a_restart_twice_or_leaves_a_job_stuc
     def have_ended():
         for operator in operators:
             if operator.command.code is not None:
-                operator.command.wait(-signal.SIGKILL)
+                said = operator.command.wait(None).text
+                has_begun_in_outage = "cannot be reached" in said and "Looking after" not in said
+                operator.command.wait(1 if has_begun_in_outage else -signal.SIGKILL)
                 operator.start()
         stored = space.read(queued)
         if stored["spec"]["suspend"] and dig(stored, "status", "jobsStatus"):
