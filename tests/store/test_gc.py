@@ -5,6 +5,8 @@ import json
 import os
 import random
 import shutil
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -339,6 +341,26 @@ def test_what_a_launcher_left_long_ago_without_a_run_goes(store):
     mark(store)
     assert Collector(store).sweep(0).chunks == 2
     assert store.folders("flows/F") == [records.id]
+
+
+def test_a_killed_writers_draft_goes_with_its_run_or_when_it_is_old(store):
+    def killed_while_writing(key, age):
+        """The draft that this leaves."""
+        before = contents(store)
+        code = f"import os, {FolderStore.__module__} as m; os.fsync = os._exit; m._write({key!r}, b'x', os.link, '.')"
+        subprocess.run([sys.executable, "-c", code], cwd=store.url, check=False)
+        (draft,) = contents(store).keys() - before.keys()
+        os.utime(draft, (time.time() - age,) * 2)
+        return Path(draft)
+
+    old, new = add_run(store, 1), add_run(store, 2)
+    stale = [killed_while_writing(key, 2 * DAY) for key in (f"{new.folder}/tasks/x/0.timing.json", "blobs/chunk")]
+    killed_while_writing(f"{old.folder}/tasks/end/0.timing.json", 0)
+    fresh = killed_while_writing("blobs/other", 0)
+    mark(store, old)
+    Collector(store).sweep(0)
+    assert [draft.exists() for draft in (*stale, fresh)] == [False, False, True]
+    assert store.folders("flows/F") == [new.id] and "x" not in new.task_ids()
 
 
 @pytest.mark.parametrize(("record", "says"), [(b"{", "corrupt"), (b'{"format": 99}', "Upgrade gangflow")])

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import errno
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
@@ -18,6 +19,7 @@ from gangflow.core.debug import ignoring
 from gangflow.exception import StoreError
 from gangflow.store.base import SUBFOLDER, Bytes, checked, is_name
 
+_DRAFT = re.compile(r"\.[0-9a-f]{16}")
 _EMPTIED = ".emptied"  # in a linked folder, which would otherwise look like a disk that is not mounted
 _TRIES = 100  # against a concurrent `delete`, which removes the folders that it empties
 
@@ -90,21 +92,30 @@ class FolderStore:
     def is_link(self, key: str) -> bool:
         return os.path.islink(f"{self.url}/{checked(key)}")
 
-    def _walk(self, path: str, above: frozenset[str]) -> Iterator[str]:
+    def discard_drafts(self, folder: str, before: float) -> None:
+        """Delete the drafts below a folder that were last written before that time. A killed writer leaves one."""
+        with self._using(folder) as path:
+            for name in list(self._walk(path, frozenset(), with_drafts=True)):
+                with ignoring(FileNotFoundError, PermissionError):  # it has been published, or is another user's
+                    if _DRAFT.fullmatch(os.path.basename(name)) and os.lstat(f"{path}/{name}").st_mtime < before:
+                        os.unlink(f"{path}/{name}")
+                        self._prune(f"{folder}/{name}")
+
+    def _walk(self, path: str, above: frozenset[str], with_drafts: bool = False) -> Iterator[str]:
         """Yield the files below a folder, through links. `above` is where earlier links have led, to end a loop."""
-        for entry in self._list(path):
+        for entry in self._list(path, with_drafts):
             if not entry.is_dir():
                 yield entry.name
                 continue
             targets = {os.path.realpath(entry.path)} if entry.is_symlink() else set()
             if not targets & above:
-                yield from (f"{entry.name}/{key}" for key in self._walk(entry.path, above | targets))
+                yield from (f"{entry.name}/{key}" for key in self._walk(entry.path, above | targets, with_drafts))
 
-    def _list(self, path: str) -> "list[os.DirEntry[str]]":
-        """List what a key can name in a folder: no drafts, and nothing like `lost+found`."""
+    def _list(self, path: str, with_drafts: bool = False) -> "list[os.DirEntry[str]]":
+        """List what a key can name in a folder, and so nothing like `lost+found`."""
         try:
             with os.scandir(path) as listing:
-                entries = [entry for entry in listing if is_name(entry.name)]
+                entries = [entry for entry in listing if is_name(entry.name) or (with_drafts and _is_draft(entry))]
         except (FileNotFoundError, NotADirectoryError):
             self._note_absent(path)
             return []
@@ -169,6 +180,10 @@ class FolderStore:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise StoreError(f"The disk that holds the store {self.url} is full. Free some space.") from None
             raise StoreError(f"The store {self.url} cannot be used: {error}") from None
+
+
+def _is_draft(entry: "os.DirEntry[str]") -> bool:
+    return bool(_DRAFT.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False)
 
 
 def _is_empty(folder: str) -> bool:

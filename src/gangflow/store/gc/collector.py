@@ -20,6 +20,7 @@ The invariants:
 
 import collections
 import itertools
+import math
 import os
 import re
 import time
@@ -41,6 +42,7 @@ from gangflow.store.runs import RunRecords
 T = TypeVar("T")
 R = TypeVar("R")
 _LONGEST_START = 86400  # seconds from a run's first write to its own record
+_LONGEST_WRITE = 86400  # seconds for which a draft in a folder store may lie untouched, and still be published
 _THREADS = 16  # a bucket's requests mostly wait
 _SHA = re.compile(r"[0-9a-f]{64}")
 _SEAL = "batch"  # the name of a batch's own record, among its chunks
@@ -167,6 +169,8 @@ class Collector:
             self._drop_packages(dead)
             for name, batch in due_batches.items():
                 self._empty(name, batch["chunks"], used.chunks)
+            for folder in (runs.FLOWS, runs.DEPLOYMENTS, runs.PACKAGES, SHARED, TRASH):
+                self._discard_drafts(folder, now - _LONGEST_WRITE)
         return Swept(doomed, len(dead), waiting)
 
     # Runs.
@@ -249,6 +253,7 @@ class Collector:
 
         def delete(records: RunRecords) -> None:
             self._remove_users_links(records)
+            self._discard_drafts(records.folder, math.inf)
             self._store.delete(records.ended_key)
             entry = entries[records.flow].get(records.id)
             hints = entry.keys if entry else []
@@ -266,6 +271,10 @@ class Collector:
                 key = f"{records.folder}/{name}"
                 if name not in runs.LARGE_FOLDERS and self._store.is_link(key):
                     self._store.delete(key)
+
+    def _discard_drafts(self, folder: str, before: float) -> None:
+        if isinstance(self._store, FolderStore):
+            self._store.discard_drafts(folder, before)
 
     # Checkpoints.
 
