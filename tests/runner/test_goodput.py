@@ -48,6 +48,24 @@ def test_what_cannot_be_known_has_no_figure():
     assert (final.replacing, final.starting) == (None, None)
 
 
+def with_small_file(timed, *moments):
+    return timed._replace(timing=timed.timing | {"small_files": {"model": list(moments)}})
+
+
+def test_a_small_file_counts_from_its_first_save_if_any_attempt_shows_it_to_be_a_checkpoint():
+    for moments, saves in [((14,), (14, 14, None)), ((14, 24), (14, 24, 10))]:
+        failed = with_small_file(attempt("signal", 1000, worked=30, noticed=30), *moments)
+        done = with_small_file(attempt(None, 1100, worked=34, saves=(33, 33, None)), 13, 23, 33)
+        named = [attempt("signal", 1000, 30, 30, saves=saves), attempt(None, 1100, 34, saves=(13, 33, 10))]
+        assert of_task("t", [failed, done]) == of_task("t", named)
+
+
+def test_a_small_file_that_no_attempt_explains_leaves_the_time_before_it_unknown():
+    found = of_task("t", [with_small_file(attempt("signal", 1000, worked=30, noticed=30), 13, 23), DONE])
+    assert (found.seconds["unknown"], found.seconds["redoing"]) == (20, 7)
+    assert of_task("t", [with_small_file(FAILED, 59), DONE]) == of_task("t", [FAILED, DONE])
+
+
 def test_stopping_a_run_is_no_fault():
     assert of_task("t", [FAILED._replace(kind="stopped")]).faults == []
 
@@ -68,6 +86,8 @@ def test_the_parts_are_never_negative_and_add_up_to_the_whole():
             noticed, saves, released = (draw.choice([each, each, None]) for each in (noticed, saves, released))
             kind = draw.choice(["stopped", "signal"])
             attempts.append(attempt(kind, began, worked, noticed, ended, saves, 3, released))
+            if draw.random() < 0.5:
+                attempts[-1] = with_small_file(attempts[-1], *draw.sample(range(99), draw.randint(1, 3)))
             began += ended + 7
         found = of_task("t", attempts)
         assert min(found.seconds.values()) >= 0 and found.whole == pytest.approx(3 + began - 7), seed

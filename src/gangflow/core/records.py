@@ -83,9 +83,10 @@ class Saves(TypedDict):
     digest: str  # of what was saved last
 
 
-class Timing(TypedDict):
-    """When things happened in an attempt, in seconds from its start record, by its leader's monotonic clock."""
+SAVES_OF_A_CHECKPOINT = 3  # in one attempt, for a file with no other sign; ranks may write a description apart
 
+
+class _Timing(TypedDict):
     began: float  # the time in the start record
     waiting: float  # seconds before that
     released: float | None  # the barrier opened
@@ -93,6 +94,12 @@ class Timing(TypedDict):
     noticed: float | None  # the ranks were told to stop, after a failure
     ended: float  # or, if the leader was lost, it last stored this
     saves: Saves | None
+
+
+class Timing(_Timing, total=False):
+    """When things happened in an attempt, in seconds from its start record, by its leader's monotonic clock."""
+
+    small_files: dict[str, list[float]]  # the first saves of each file that only repetition shows to be a checkpoint
 
 
 class _Verdict(TypedDict):

@@ -9,12 +9,13 @@ Each attempt's moments come from one monotonic clock, its leader's. Only the gap
 of wall clocks, and those are of two machines only if the leader has moved. `of_task` and `total` are pure.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from gangflow.core.records import Timing, Verdict
+from gangflow.core.records import SAVES_OF_A_CHECKPOINT, Saves, Timing, Verdict
 from gangflow.core.task_ids import sort_key, step_name
 from gangflow.gang.policy import new_checkpoints
 from gangflow.store import fetching
@@ -87,6 +88,7 @@ def timed(verdicts: Sequence[Verdict]) -> list[Timed] | None:
 
 def of_task(task: str, attempts: Sequence[Timed]) -> Goodput:
     """Return the goodput of a task, from all of its attempts. It must have had one."""
+    attempts = _with_small_checkpoints(attempts)
     timings = [attempt.timing for attempt in attempts]
     has_checkpoints = any(timing["saves"] for timing in timings)
     starts = _starting_seconds(timings)
@@ -102,9 +104,11 @@ def of_task(task: str, attempts: Sequence[Timed]) -> Goodput:
             seconds["trained"] += ran
             seconds["saving"] += timing["ended"] - timing["worked"]
             continue
-        redoing = _unsaved_seconds(attempt, ran)
-        seconds["trained"] += ran - redoing
-        seconds["redoing" if has_checkpoints else "unknown"] += redoing
+        unsaved = _unsaved_seconds(attempt, ran)
+        redoing = min(unsaved, _since_small_file(timing)) if has_checkpoints else 0
+        seconds["trained"] += ran - unsaved
+        seconds["redoing"] += redoing
+        seconds["unknown"] += unsaved - redoing
         noticed = timing["worked"] if timing["noticed"] is None else timing["noticed"]
         seconds["noticing"] += noticed - timing["worked"]
         replacing = timing["ended"] - noticed
@@ -119,7 +123,7 @@ def of_task(task: str, attempts: Sequence[Timed]) -> Goodput:
                 noticing=None if timing["noticed"] is None else round(noticed - timing["worked"], 3),
                 replacing=round(replacing, 3) if following else None,
                 starting=round(starts[number + 1], 3) if following else None,
-                redoing=round(redoing, 3) if has_checkpoints or not redoing else None,
+                redoing=round(redoing, 3) if has_checkpoints or not unsaved else None,
             )
         )
     return Goodput(seconds, faults)
@@ -167,6 +171,34 @@ def _read(records: RunRecords, task: str, numbers: AttemptNumbers) -> Goodput | 
     return of_task(task, attempts) if attempts else None
 
 
+def _with_small_checkpoints(attempts: Sequence[Timed]) -> list[Timed]:
+    """Count each save of a small file as a checkpoint, if any attempt has saved that file often enough."""
+    files = [attempt.timing.get("small_files", {}) for attempt in attempts]
+    known = {key for own in files for key, moments in own.items() if len(moments) >= SAVES_OF_A_CHECKPOINT}
+    return [
+        _with_saves(attempt, [moments for key, moments in own.items() if key in known])
+        for attempt, own in zip(attempts, files, strict=True)
+    ]
+
+
+def _with_saves(attempt: Timed, files: list[list[float]]) -> Timed:
+    """Return the attempt with more checkpoints, which are given as the moments of each file."""
+    if not files:
+        return attempt
+    first = min(map(min, files))
+    last = max(map(max, files))
+    gaps = [later - earlier for moments in files for earlier, later in itertools.pairwise(sorted(moments))]
+    saves = attempt.timing["saves"] or Saves(first=first, last=last, interval=None, digest="")
+    timing = attempt.timing.copy()
+    timing["saves"] = {
+        **saves,
+        "first": min(first, saves["first"]),
+        "last": max(last, saves["last"]),
+        "interval": saves["interval"] or (statistics.median(gaps) if gaps else None),
+    }
+    return attempt._replace(timing=timing)
+
+
 def _starting_seconds(timings: Sequence[Timing]) -> list[float]:
     """Return how long each attempt took to its first step of training.
 
@@ -194,3 +226,10 @@ def _unsaved_seconds(attempt: Timed, ran: float) -> float:
     if not saves or attempt.is_repeat:
         return ran
     return min(max(attempt.timing["worked"] - saves["last"], 0), ran)
+
+
+def _since_small_file(timing: Timing) -> float:
+    """Return for how long an attempt with no checkpoint ran after a small file that may have been one, or infinity."""
+    if timing["saves"] or "small_files" not in timing:
+        return math.inf
+    return max(timing["worked"] - max(map(max, timing["small_files"].values())), 0)

@@ -24,10 +24,13 @@ def test_what_a_start_writes_is_none_but_what_is_saved_again_and_again_is(name):
     assert [bool(cut(finder, name)) for _ in range(3)] == [False, False, True]
 
 
-def test_one_that_counts_only_at_its_third_save_tells_when_it_was_first_saved():
+def test_the_first_saves_of_a_file_that_gives_no_sign_are_told_once():
     finder = CheckpointFinder()
-    third = [cut(finder, "model.pkl", time=time) for time in (10, 20, 30)][-1]
-    assert (third.first, third.time) == (10, 30)
+    for time in (10, 20, 30, 40):
+        cut(finder, f"model-{time}.pkl", time=time)
+        cut(finder, "model.pt", time=time)
+    assert finder.take_small_files() == [("model-#.pkl", time) for time in (10, 20, 30)]
+    assert finder.take_small_files() == []
 
 
 def test_a_large_file_is_one_unless_it_is_text():

@@ -38,6 +38,28 @@ def test_a_scripts_checkpoints_refill_the_budget_in_pods_and_on_a_claim(project,
     assert [fault["kind"] for fault in project.why()["goodput"]["faults"]] == ["stalled"] * 3
 
 
+def test_a_single_save_of_a_small_file_is_not_redone_if_a_later_attempt_saves_it_often(project):
+    project.script("""
+        import glob
+
+        is_first = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        time.sleep(2 * is_first)
+        for _ in range(1 if is_first else 3):
+            cuts = set(glob.glob(".gangflow/flows/*/*/files/cuts/*"))
+            with open("out/model.pkl", "wb") as file:
+                file.write(os.urandom(20))
+            while set(glob.glob(".gangflow/flows/*/*/files/cuts/*")) <= cuts:
+                time.sleep(0.1)
+        sys.exit(is_first)
+    """)
+    project.launch("--output", "out", "--max-restarts", "1", "train.py").wait()
+    found = project.why()["goodput"]
+    first = project.records("train").verdicts("train")[0]["timing"]
+    ((saved,),) = first["small_files"].values()
+    assert not first["saves"] and saved > 1.5 and found["seconds"]["unknown"] == 0
+    assert found["faults"][0]["redoing"] == pytest.approx(first["worked"] - saved, abs=0.01)
+
+
 def test_a_flows_checkpoints_refill_the_budget_and_its_goodput_is_shown(project):
     body = """
         current.checkpoint.save(metadata={"attempt": attempt})

@@ -12,7 +12,7 @@ def lines(step: str, goodput: Goodput, listing: str) -> list[str]:
     faults = goodput.faults[-_FAULTS:]
     heading = f"Goodput of {step}: {share(goodput)} of {text.duration(goodput.whole)}."
     if goodput.seconds["unknown"]:
-        heading += " No checkpoint was seen, so what was redone is unknown."
+        heading += " No checkpoint was seen before a fault, so what was redone is unknown."
     rows = [["Fault", "Noticing", "Replacing", "Starting", "Redoing"]]
     rows += [[name(fault), *costs(fault)] for fault in faults]
     more = len(goodput.faults) - len(faults)

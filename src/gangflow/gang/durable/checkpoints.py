@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from gangflow.core.debug import ignoring
 from gangflow.core.folders import content_of, innermost, relative_to, size_of
+from gangflow.core.records import SAVES_OF_A_CHECKPOINT
 from gangflow.gang.durable import followed
 from gangflow.gang.durable.merge import Delta, Write
 
 _LARGE = 64 << 10  # bytes
-_REPEATS = 3  # in one attempt; ranks may write their descriptions at different moments
 _NAME = re.compile(
     r"(ckpt|checkpoint|snapshot|weights|epoch|step|(?<![a-z])(state|iter|iteration|last|latest)(?![a-z]))[^/]*$"
     r"|(ckpt|checkpoint|epoch|step|iter)[-_=]?\d"
@@ -33,7 +33,13 @@ class Checkpoint(NamedTuple):
 
     digest: str  # of the content alone, so that the same files in a new folder are nothing new
     time: float  # of the last write, by the leader's clock
-    first: float  # when the attempt first saved such a file, which may not have counted then
+
+
+class SmallFile(NamedTuple):
+    """One of the first saves of a file whose name and size give no sign. Other attempts may show what it is."""
+
+    pattern: str  # of its name
+    time: float
 
 
 class _Saved(NamedTuple):
@@ -49,7 +55,13 @@ class CheckpointFinder:
 
     def __init__(self) -> None:
         self._saves: collections.Counter[str] = collections.Counter()  # by the pattern of a name
-        self._first: dict[str, float] = {}  # when each pattern was first saved
+        self._small_files: list[SmallFile] = []
+
+    def take_small_files(self) -> list[SmallFile]:
+        """Return those that were saved since the last call."""
+        found = self._small_files
+        self._small_files = []
+        return found
 
     def in_cut(self, deltas: Iterable[Delta], folders: list[str]) -> Checkpoint | None:
         """Return the checkpoint in the nodes' changes, if there is one."""
@@ -63,22 +75,25 @@ class CheckpointFinder:
         return self.among(files)
 
     def among(self, files: list[_Saved]) -> Checkpoint | None:
-        patterns = {followed.pattern(file.name) for file in files}
-        self._saves.update(patterns)
-        latest = max((file.time for file in files), default=0)
-        self._first.update(dict.fromkeys(patterns - self._first.keys(), latest))
-        found = list(filter(self._is_checkpoint, files))
+        self._saves.update({followed.pattern(file.name) for file in files})
+        small = {followed.pattern(file.name): file.time for file in files if not _gives_sign(file)}
+        for pattern, moment in small.items():
+            if self._saves[pattern] <= SAVES_OF_A_CHECKPOINT:
+                self._small_files.append(SmallFile(pattern, moment))
+        found = [file for file in files if _gives_sign(file) or self._is_repeated(file)]
         if not found:
             return None
         contents = sorted(str(file.content) for file in found)
-        moment = max(file.time for file in found)
-        first = min(moment, *(self._first[followed.pattern(file.name)] for file in found))
-        return Checkpoint(hashlib.sha256(str(contents).encode()).hexdigest(), moment, first)
+        return Checkpoint(hashlib.sha256(str(contents).encode()).hexdigest(), max(file.time for file in found))
 
-    def _is_checkpoint(self, file: _Saved) -> bool:
-        is_bulk = file.size >= _LARGE and not file.has_lines
-        is_repeated = self._saves[followed.pattern(file.name)] >= _REPEATS
-        return is_bulk or is_repeated or bool(_NAME.search(file.name.lower()))
+    def _is_repeated(self, file: _Saved) -> bool:
+        return self._saves[followed.pattern(file.name)] >= SAVES_OF_A_CHECKPOINT
+
+
+def _gives_sign(file: _Saved) -> bool:
+    """Whether a file's size or name shows it to be a checkpoint."""
+    is_bulk = file.size >= _LARGE and not file.has_lines
+    return is_bulk or bool(_NAME.search(file.name.lower()))
 
 
 class ClaimWatcher:
@@ -86,7 +101,7 @@ class ClaimWatcher:
 
     def __init__(self, folders: list[str]) -> None:
         self._folders = folders
-        self._finder = CheckpointFinder()
+        self.finder = CheckpointFinder()
         self._listing = self._list()
 
     def look(self) -> Checkpoint | None:
@@ -101,7 +116,7 @@ class ClaimWatcher:
                 is_growing_text = sample.has_lines and earlier_size < size
                 if size and not is_growing_text:
                     files.append(_Saved(name, size, sample.has_lines, sample, time.time()))
-        return self._finder.among(files)
+        return self.finder.among(files)
 
     def _list(self) -> dict[tuple[str, str], tuple[int, int]]:
         """Return the size and time of each file that may be a checkpoint, by its folder and its name there."""

@@ -59,7 +59,7 @@ class Ledger:
         self._merged = Merged({}, [])
         self.has_saved = False
         self._small_saves = 0
-        self._finder = CheckpointFinder()
+        self.finder = CheckpointFinder()
         self.checkpoint: Checkpoint | None = None  # the newest in a whole cut, until the leader takes it
 
     def build_on(self, base: State | None) -> None:
@@ -205,7 +205,7 @@ class Ledger:
         if is_whole:
             deltas = [part["delta"] for part in parts.values()]
             names = [folder["name"] for folder in self._folders]
-            self.checkpoint = self._finder.in_cut(deltas, names) or self.checkpoint
+            self.checkpoint = self.finder.in_cut(deltas, names) or self.checkpoint
         self.states.append(state)
         self._present |= state.keys
         return state

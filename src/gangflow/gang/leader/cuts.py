@@ -28,7 +28,7 @@ from gangflow.exception import StoreError
 from gangflow.gang import policy, protocol
 from gangflow.gang.agent.config import AgentConfig
 from gangflow.gang.durable import history, notices
-from gangflow.gang.durable.checkpoints import Checkpoint, ClaimWatcher
+from gangflow.gang.durable.checkpoints import Checkpoint, CheckpointFinder, ClaimWatcher
 from gangflow.gang.durable.ledger import Committed, Ledger
 from gangflow.gang.durable.node import LastPart
 from gangflow.gang.durable.tracker import Ending
@@ -199,8 +199,7 @@ class Cutter:
         while True:
             checkpoints = self._timer.checkpoints
             await asyncio.sleep(_REST_SECONDS)
-            if self._claims:
-                self._note(await asyncio.to_thread(self._claims.look))
+            await self._look_at_claims()
             statuses = self._schedule.statuses.values()
             is_saving = self._schedule.holds() or any(status["has_steady_changes"] for status in statuses)
             if not is_saving and not (self._claims and self._timer.checkpoints > checkpoints):
@@ -234,8 +233,7 @@ class Cutter:
         """Take the attempt's last cut."""
         if self._restored_save is not None:
             await self._take_last_cut(ending)
-        if self._claims:
-            self._note(await asyncio.to_thread(self._claims.look))
+        await self._look_at_claims()
 
     async def explain(self, cause: Cause) -> Cause:
         """Add advice, if the rank has missed a file that another node has."""
@@ -394,9 +392,13 @@ class Cutter:
         while self._claims:
             await asyncio.sleep(max(_CLAIM_SECONDS, 50 * took))
             began = time.monotonic()
-            self._note(await asyncio.to_thread(self._claims.look))
+            await self._look_at_claims()
             took = time.monotonic() - began
         await asyncio.Future()
+
+    async def _look_at_claims(self) -> None:
+        if self._claims:
+            self._note(await asyncio.to_thread(self._claims.look), self._claims.finder)
 
     def _tell_save(self) -> None:
         base = self._ledger.base
@@ -405,13 +407,14 @@ class Cutter:
             self._on_save(base.name)
 
     def _note_checkpoint(self) -> None:
-        self._note(self._ledger.checkpoint)
+        self._note(self._ledger.checkpoint, self._ledger.finder)
         self._ledger.checkpoint = None
 
-    def _note(self, checkpoint: Checkpoint | None) -> None:
+    def _note(self, checkpoint: Checkpoint | None, finder: CheckpointFinder) -> None:
+        for file in finder.take_small_files():
+            self._timer.note_small_file(file.pattern, age=max(time.time() - file.time, 0))
         if checkpoint:
-            age = max(time.time() - checkpoint.time, 0)
-            self._timer.note_checkpoint(checkpoint.digest, age=age, since_first=checkpoint.time - checkpoint.first)
+            self._timer.note_checkpoint(checkpoint.digest, age=max(time.time() - checkpoint.time, 0))
 
     def _ranks_of(self, node: int) -> range:
         return range(node * self._ranks_per_disk, (node + 1) * self._ranks_per_disk)

@@ -8,6 +8,7 @@ import asyncio
 import collections
 import hashlib
 import itertools
+import os
 from collections.abc import Iterable
 
 from gangflow.core.aio import Changes, now
@@ -19,6 +20,7 @@ from gangflow.store.records import Record
 _STORING_SECONDS = 5.0  # between writes of the record
 _PAUSE_SECONDS = 1.0  # and at least, however often checkpoints come
 _CLOCK_SECONDS = 0.5  # a file's time may be this far off
+_MOST_SMALL_FILES = 64
 _RECENT = 256  # checkpoints, from which their usual interval is taken
 
 
@@ -37,6 +39,7 @@ class Timer:
         self._saves: collections.deque[float] = collections.deque(maxlen=_RECENT)
         self._digests: dict[int, str] = {}  # of each rank's last checkpoint
         self._shards: dict[int, dict[int, str]] = {}  # by number and rank, until all ranks have saved theirs
+        self._small_files: dict[str, list[float]] = {}
         self.checkpoints = 0
 
     async def until_more_than(self, checkpoints: int) -> None:
@@ -59,24 +62,29 @@ class Timer:
         if len(parts) == size:
             self.note_checkpoint(_combined(self._shards.pop(number)))
 
-    def note_checkpoint(self, digest: str, rank: int = 0, age: float = 0.0, since_first: float = 0.0) -> None:
-        """Note a checkpoint that was written `age` seconds ago, and is stored now.
-
-        The attempt's first was written `since_first` seconds before it, and may not have been known for one then.
-        """
+    def note_checkpoint(self, digest: str, rank: int = 0, age: float = 0.0) -> None:
+        """Note a checkpoint that was written `age` seconds ago, and is stored now."""
         moment = self._since(now() - age)
-        if self._is_stalled and moment >= (self._timing["noticed"] or 0) - _CLOCK_SECONDS:
+        if self._answers_stall(moment):
             return  # a save on SIGTERM must not keep a task alive that always stalls
         if self._saves:
             moment = max(moment, self._saves[-1])
         else:
-            self._first_save = self._since(now() - age - since_first)
+            self._first_save = moment
         self._saves.append(moment)
         self.checkpoints += 1
         self.saved = now()
         self._digests[rank] = digest
         self._is_stored = False
         self._changes.notify()
+
+    def note_small_file(self, pattern: str, age: float) -> None:
+        """Note a save of a file that may turn out to be a checkpoint, by the pattern of its name."""
+        moment = self._since(now() - age)
+        key = hashlib.sha256(os.fsencode(pattern)).hexdigest()[:8]
+        has_room = key in self._small_files or len(self._small_files) < _MOST_SMALL_FILES
+        if has_room and not self._answers_stall(moment):
+            self._small_files[key] = [*self._small_files.get(key, ()), moment]
 
     def timing(self, code: float | None = None) -> Timing:
         """Return the record up to now. `code` is how long the user's code has run, once it has returned."""
@@ -86,6 +94,8 @@ class Timer:
             returned = timing["ended"] if code is None else (timing["released"] or 0) + code
             timing["worked"] = round(min(returned, timing["ended"]), 4)
         timing["saves"] = self._summary()
+        if self._small_files:
+            timing["small_files"] = dict(self._small_files)
         return timing
 
     async def keep_storing(self) -> None:
@@ -96,6 +106,9 @@ class Timer:
             with ignoring(StoreError):  # the next write makes up for it
                 await asyncio.to_thread(self._record.overwrite, self.timing())
             await asyncio.sleep(_PAUSE_SECONDS)
+
+    def _answers_stall(self, moment: float) -> bool:
+        return self._is_stalled and moment >= (self._timing["noticed"] or 0) - _CLOCK_SECONDS
 
     def _summary(self) -> Saves | None:
         if not self._saves:
