@@ -137,6 +137,46 @@ def test_steps_that_a_later_attempt_does_again_are_marked_name_by_name(records):
         TaskMetrics(records, "end").points("los")
 
 
+def add_folder(records, attempt, place, **steps):
+    """An attempt that has logged these names to one TensorBoard folder. Each value is the attempt's number."""
+    sources = [{"name": name, "rank": 0, "place": place} for name in steps]
+    records.metric_sources("end")[attempt].overwrite({"sources": sources})
+    columns = {(name, 0): column(each, [attempt] * len(each)) for name, each in steps.items()}
+    writer.MetricsWriter(records, "end", attempt).append(columns)
+
+
+def kept(records):
+    found = {}
+    for point in TaskMetrics(records, "end").points():
+        found.setdefault(point.name, []).append((point.step, point.value))
+    return found
+
+
+@pytest.mark.parametrize("steps", [[9], [9, 19], [0, 1], [49], [49, 99], [70, 140, 210]])
+def test_a_new_folder_that_begins_from_the_start_hides_nothing_of_the_earlier_one(records, steps):
+    add_folder(records, 0, "version_0", loss=range(9, 120, 10), only_here=[1])
+    add_folder(records, 1, "version_1", loss=steps)
+    earlier = [(step, 0) for step in range(9, 120, 10)]
+    assert kept(records) == {"loss (attempt 1)": earlier, "only_here": [(1, 0)], "loss": [(it, 1) for it in steps]}
+
+
+@pytest.mark.parametrize("steps", [[69], [109], [19, 29], [129, 139], [500]])
+def test_a_new_folder_that_resumes_goes_on_with_the_curve_though_it_logs_its_settings_again(records, steps):
+    add_folder(records, 0, "version_0", loss=range(9, 120, 10), hp_metric=[0])
+    add_folder(records, 1, "version_1", loss=steps, hp_metric=[0])
+    earlier = [(step, 0) for step in range(9, min(steps[0], 120), 10)]
+    assert kept(records) == {"loss": earlier + [(it, 1) for it in steps], "hp_metric": [(0, 1)]}
+
+
+def test_a_curve_of_several_attempts_is_superseded_as_a_whole_and_only_by_another_folder(records):
+    for attempt, (place, steps) in enumerate(
+        [("a", [0, 1]), ("a", [0, 1, 2, 3]), ("b", [2, 3]), ("c", [2]), ("d", [0])]
+    ):
+        add_folder(records, attempt, place, loss=steps)
+    assert kept(records) == {"loss (attempt 4)": [(0, 1), (1, 1), (2, 3)], "loss": [(0, 4)]}
+    assert len(TaskMetrics(records, "end").points("loss (attempt 4)", with_redone=True)) == 9
+
+
 @pytest.mark.parametrize(
     ("kind", "has_succeeded", "steps", "expected"),
     [

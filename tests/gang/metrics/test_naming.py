@@ -31,7 +31,6 @@ def names(*attempts):
         ("logs/2026-12-31 23:59", "logs/2027-01-01 00:00"),
         ("runs/CartPole-v1__ppo__1__1798726279", "runs/CartPole-v1__ppo__1__1798726300"),
         ("wandb/run-20261231_235958-ab3de5gh/files", "wandb/run-20270101_000003-zzzzzzzz/files"),
-        ("scratch/checkpoint-0123456789ab/tb", "scratch/checkpoint-fedcbafedcba/tb"),
     ],
 )
 def test_a_folder_that_is_new_at_each_start_continues_the_curve(first, second):

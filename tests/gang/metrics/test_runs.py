@@ -184,3 +184,40 @@ def test_each_writer_keeps_its_curve_through_a_restart_and_a_resume(project):
     points = [(it.name, it.step, it.value) for it in TaskMetrics(project.records("train"), "train").points()]
     logged = [point for point in points if not point[0].startswith("system/")]
     assert logged == [("loss", 0, 1), *[("loss (finetune)", step, 2) for step in range(3)]]
+
+
+@pytest.mark.framework
+def test_a_stage_that_has_logged_nothing_before_a_resume_hides_nothing_of_the_one_before(project):
+    project.script("""
+        from tensorboard.summary import Writer
+
+        version = len(os.listdir("logs"))
+        writer = Writer(f"logs/version_{version}")
+        for step in range(2):
+            writer.add_scalar("loss", version, step)
+        writer.close()
+        time.sleep(3)  # for the working folder to be searched
+        sys.exit(version == 0)
+    """)
+    (project.folder / "logs").mkdir()
+    first = project.launch("--max-restarts", "0", "train.py").wait(1).run_id
+    project.tool("resume", "train")
+    (task,) = json.loads(project.tool("metrics", "train", "--json").stdout)["tasks"]
+    logged = [(it["name"], it["values"], it["redone_from"]) for it in task["series"] if not it["unit"]]
+    assert logged == [(f"loss (attempt 1 of run {first})", [0, 0], None), ("loss", [1, 1], None)]
+
+
+@pytest.mark.framework
+def test_a_steps_checkpoint_folder_is_one_place_in_every_attempt(project):
+    body = """
+        from tensorboard.summary import Writer
+
+        writer = Writer(f"{current.checkpoint.directory}/tb")
+        writer.add_scalar("loss", attempt, 1)
+        writer.close()
+        assert attempt
+    """
+    project.flow(single(body, "retry(times=1, minutes_between_retries=0)"))
+    project.run("run")
+    points = TaskMetrics(project.records(), "start").points(with_redone=True)
+    assert [(it.name, it.is_redone) for it in points if it.step == 1] == [("loss", True), ("loss", False)]

@@ -23,6 +23,7 @@ _PREFIX = "events.out.tfevents."
 _NOT_SEARCHED = ("__pycache__", "node_modules", "site-packages")
 _SPLITS = ("train", "training", "val", "valid", "validation", "eval", "evaluation", "test")
 _PART = re.compile(r"(fold|split|stage|phase|trial)[-_=]?\d{1,3}", re.IGNORECASE)  # of one training, among several
+_STEPS_FOLDER = re.compile(r"checkpoint-[0-9a-f]{12}")  # `current.checkpoint.directory`, whose name is new each time
 _ENTRIES_OF_WORKING_FOLDER = 10_000  # it may hold a data set
 _SEARCH_SECONDS = 1.0  # between searches, or more if they would take over this share of a core:
 _SHARE_OF_A_CORE = 0.01
@@ -103,7 +104,7 @@ class EventFiles:
         if is_part_of_name and label not in prefixes:
             prefixes.append(label)
         place = self._host.sub("HOST", os.path.relpath(folder, root))  # a restart may be on another
-        writer = Writer(label, f"./{place}", pid)
+        writer = Writer(label, _STEPS_FOLDER.sub("checkpoint", f"./{place}"), pid)
         self._files[identity] = (EventFile(path), writer, "".join(f"{name}/" for name in prefixes))
         self._folders.add(folder)
 

@@ -3,6 +3,7 @@
 Several writers of a rank may log one tag, and an attempt may begin at any of them. A series therefore takes an earlier
 one's name only if it comes from the same place, or from a new folder that evidently stands for that place. In doubt it
 gets a name of its own. That breaks a curve in two, whereas a wrong match would hide the earlier points as redone.
+Whether a new folder has resumed its curves shows only in its steps, so `store/metrics/beginnings.py` judges that.
 """
 
 import collections
@@ -21,7 +22,6 @@ _OF_ONE_START = re.compile(
     "|".join(
         [
             r"run-\d{8}_\d{6}-\w{8}",  # Weights & Biases
-            r"checkpoint-[0-9a-f]{12}",  # `current.checkpoint.directory`
             r"(version|attempt|retry|restart)[-_=]?\d+",
             rf"(?<!\d)(20)?\d\d[-_.]?{_MONTH}[-_.]?{_DAY}[-_T /]{{0,3}}{_TIME}(?!\d)",
             rf"(?<!\d){_MONTH}[-_.]?{_DAY}([-_.]?20\d\d)?[-_T /]{_TIME}(?!\d)",

@@ -5,6 +5,7 @@ time however long the run was, and `series` and `points` read everything.
 
 A task's metrics go on from those that it had in the runs which its run resumed. A point is *redone* if a later attempt
 has logged the same name from that step or an earlier one, since its work was then lost and done again.
+`beginnings` has the one exception.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ from gangflow.core.metrics import RESOURCE_UNITS, Latest, Progress, SeriesSource
 from gangflow.core.task_ids import sort_key
 from gangflow.exception import GangflowError, StoreError, nearest
 from gangflow.store import fetching
-from gangflow.store.metrics import OVERVIEW, piece_name
+from gangflow.store.metrics import OVERVIEW, beginnings, piece_name
 from gangflow.store.metrics.columns import Column, Columns, Key, decode, join
 from gangflow.store.metrics.curves import Curve, Overview
 from gangflow.store.runs import RunRecords
@@ -51,6 +52,7 @@ class Series(Generic[Data]):
     attempt: int
     redone_from: float  # the step; infinite if none was redone
     data: Data
+    stored_as: str  # its name, unless a later attempt has begun that curve again
 
 
 class TaskMetrics:
@@ -97,12 +99,15 @@ class TaskMetrics:
         """Return the curves by name, losses first and resources last. A name's are in order of attempt and rank."""
         found: dict[str, list[Series[Curve]]] = {}
         redone_from: dict[str, float] = {}
-        for attempt in reversed(self._attempts()):
-            curves = attempt.overview().curves
-            for (name, rank), curve in sorted(curves.items(), reverse=True):
+        attempts = self._attempts()
+        renamed = _names_of_superseded(attempts)
+        for index, attempt in reversed(list(enumerate(attempts))):
+            for (stored, rank), curve in sorted(attempt.curves.items(), reverse=True):
+                name = renamed.get((index, stored), stored)
                 since = redone_from.get(name, math.inf)
-                found.setdefault(name, []).append(Series(name, rank, attempt.run, attempt.number, since, curve))
-            for (name, _), curve in curves.items():
+                found.setdefault(name, []).append(Series(name, rank, attempt.run, attempt.number, since, curve, stored))
+            for (stored, _), curve in attempt.curves.items():
+                name = renamed.get((index, stored), stored)
                 if curve.first_step < redone_from.get(name, math.inf):
                     redone_from[name] = curve.first_step
         names = sorted(found.keys() - RESOURCE_UNITS.keys(), key=importance)
@@ -116,10 +121,13 @@ class TaskMetrics:
                 raise GangflowError(f"Task {self.task} of run {self._records} has no '{name}'. {nearest(name, curves)}")
         chosen = [each for name in names or curves for each in curves[name] if rank in (None, each.rank)]
         for attempt in self._attempts():
-            own = {(it.name, it.rank): it for it in chosen if (it.run, it.attempt) == (attempt.run, attempt.number)}
+            of_attempt = (each for each in chosen if (each.run, each.attempt) == (attempt.run, attempt.number))
+            own = {(each.stored_as, each.rank): each for each in of_attempt}
             columns = attempt.columns(0, own.__contains__) if own else {}
             for key, each in own.items():
-                yield Series(each.name, each.rank, each.run, each.attempt, each.redone_from, columns[key])
+                yield Series(
+                    each.name, each.rank, each.run, each.attempt, each.redone_from, columns[key], each.stored_as
+                )
 
     def points(self, *names: str, rank: int | None = None, with_redone: bool = False) -> list[Point]:
         """Return the points of these names, or of all. Those that were redone are left out, unless asked for."""
@@ -174,20 +182,44 @@ def plain_step(step: float) -> int | float | None:
     return int(step) if step.is_integer() else step
 
 
+def _names_of_superseded(attempts: "list[_Attempt]") -> dict[tuple[int, str], str]:
+    """Name the series that a later attempt has begun again, by the index of their attempt and their stored name."""
+    if len(attempts) < 2:
+        return {}
+    names = {}
+    for (index, name), last in beginnings.superseded([attempt.logged() for attempt in attempts]).items():
+        run = "" if attempts[last].run == attempts[-1].run else f" of run {attempts[last].run}"
+        names[index, name] = f"{name} (attempt {attempts[last].number + 1}{run})"
+    return names
+
+
 class _Attempt:
     """The stored points of one attempt."""
 
     def __init__(self, records: RunRecords, task: str, number: int) -> None:
         self._store = records.store
         self._folder = f"{records.metric_points_folder}/{task}/{number}"
+        self._sources = records.metric_sources(task)[number]
         self.run = records.id
         self.number = number
 
-    def overview(self) -> Overview:
+    @functools.cached_property
+    def curves(self) -> dict[Key, Curve]:
         data = self._store.get(f"{self._folder}/{OVERVIEW}")
         overview = Overview.decode(data) if data else Overview()
         overview.add(self.columns(overview.points, lambda key: True))
-        return overview
+        return overview.curves
+
+    def logged(self) -> dict[str, beginnings.Logged]:
+        """Return the place and the curve of each name that has a source, as resources do not."""
+        curves = self.curves  # first, since a source is stored before its points
+        record = self._sources.read()
+        found: dict[str, beginnings.Logged] = {}
+        for source in record["sources"] if record else ():  # in order of rank
+            curve = curves.get((source["name"], source["rank"]))
+            if curve:
+                found.setdefault(source["name"], beginnings.Logged(source["place"], curve))
+        return found
 
     def columns(self, start: int, is_wanted: Callable[[Key], bool]) -> Columns:
         """Return the wanted columns of the pieces that hold the points from `start` on."""
