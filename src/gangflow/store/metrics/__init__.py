@@ -3,7 +3,7 @@
     metrics/points/TASK/ATTEMPT/FROM-TO.bin   a piece: the attempt's points, counted over all its ranks and names
     metrics/points/TASK/ATTEMPT/overview.bin  the curves of the points up to some piece, if there are many
     metrics/latest/TASK/ATTEMPT.json          the progress and the last values, if the task logs any
-    metrics/sources/TASK/ATTEMPT.json         who has logged under each name, which tells whose curve a later one goes on
+    metrics/sources/TASK/ATTEMPT.json         who has logged under each name, which tells whose curve goes on
 
 Pieces are merged as they accumulate, and the merged one is written before the others are deleted. They may therefore
 overlap. The overview is only a shortcut: a reader adds the pieces that came after it.
