@@ -455,10 +455,10 @@ class Member(_Peer):
 
     def _send_sample(self, request):
         process = {"rank": self.rank, "condition": self.condition, "stack": self.stack, "trace": self.trace}
-        arrivals = [(n, at, at, later, 0, False) for (n, at), (_, later) in itertools.pairwise(self.arrivals)]
+        arrivals = [(n, at, later, 0, False) for (n, at), (_, later) in itertools.pairwise(self.arrivals)]
         counts = {"operations": len(self.arrivals), "collectives": len(self.arrivals)}
         groups = {"gloo:0/0": {"size": self.last_task["size"], **counts, "arrivals": arrivals}}
-        pace = {"began": 0, "time": len(self.arrivals), "waited": 0, "groups": groups}
+        pace = {"began": 0, "time": len(self.arrivals), "waited": 0, "busy": 0, "groups": groups}
         self._send(
             "sample",
             id=request["id"],

@@ -128,6 +128,25 @@ def test_a_rank_that_runs_behind_is_no_straggler_and_a_pipelines_slow_stage_is_o
 
 
 @pytest.mark.framework
+def test_a_functional_collective_that_is_used_a_step_later_costs_only_the_wait_for_it(project):
+    body = """
+        dist.init_process_group("gloo")
+        import torch.distributed._functional_collectives as functional
+
+        x = torch.ones(4)
+        while True:
+            time.sleep(0.2 if dist.get_rank() else 0.1)
+            x = functional.all_reduce(x / 2, "sum", dist.group.WORLD)
+    """
+    project.script(TOP + body.replace("\n    ", "\n"))
+    run = project.launch("--nproc-per-node", "2", "train.py", env=SOON)
+    (cost,) = run.wait_for(r"Straggler: rank 1 on \S+ keeps the others waiting (\d+)%")
+    assert int(cost) < 75  # of 50; the rank arrives a whole step late, which would make 100
+    run.signal(signal.SIGINT)
+    run.wait(130)
+
+
+@pytest.mark.framework
 def test_a_timed_wait_is_unseen_by_a_traceback_the_compiler_and_a_subclass(project):
     body = """
         import traceback, warnings

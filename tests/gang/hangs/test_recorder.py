@@ -4,6 +4,8 @@ import pickle
 import time
 from types import SimpleNamespace
 
+import pytest
+
 from gangflow.gang.hangs.arrivals import LEAST_OPERATIONS
 from gangflow.gang.hangs.flight_recorder import Recorder
 from gangflow.gang.hangs.probe import Waits
@@ -75,12 +77,13 @@ def test_a_rank_arrives_no_sooner_than_its_gpu_does():
     assert [(number, entered - began) for number, entered, *_ in arrivals] == [(1, 0), (2, 5), (3, 8), (5, 11)]
 
 
-def test_a_rank_waits_for_nccl_no_sooner_than_it_asks_to():
+@pytest.mark.parametrize(("wait", "went_on"), [(0.0002, 4), (3, 3)])
+def test_a_rank_can_be_held_by_nccl_only_if_it_asks_to_wait_at_once(wait, went_on):
     began = int(time.time()) + 100
     recorder, _ = nccl(2, 2, entry(1, time_created_ns=began * 1e9), entry(2, time_created_ns=(began + 4) * 1e9))
-    waits = SimpleNamespace(seconds=lambda: 0, latest=lambda: [(began + 3, began + 3)], MOST=10)
+    waits = SimpleNamespace(seconds=lambda: 0, latest=lambda: [began + wait], MOST=10)
     ((_, *times, _, ends_in_wait),) = recorder.pace(10, waits)["groups"]["nccl:0/0"]["arrivals"]
-    assert (times, ends_in_wait) == ([began, began + 3, began + 4], False)
+    assert (times, ends_in_wait) == ([began, began + went_on], went_on < 4)
 
 
 def test_a_rank_of_a_large_gang_still_gives_enough_arrivals_to_judge_a_group():

@@ -11,7 +11,8 @@ from gangflow.gang.hangs.stragglers import Stragglers
 class Gang:
     """Ranks whose work takes some seconds times their slowness, with what their probes would report."""
 
-    def __init__(self, *slowness, jitter=0.02):
+    def __init__(self, *slowness, jitter=0.02, backend="nccl"):
+        self.backend, self.slept = backend, [0.0 for _ in slowness]
         self.slowness, self.jitter, self.choices = list(slowness), jitter, random.Random(0)
         self.ranks = range(len(slowness))
         self.clocks, self.waited = [0.0 for _ in slowness], [0.0 for _ in slowness]
@@ -38,6 +39,7 @@ class Gang:
             if is_timed:
                 self.go_on(rank, True)
                 self.waited[rank] += max(until - self.clocks[rank], 0)
+            self.slept[rank] += max(until - self.clocks[rank], 0)
             self.clocks[rank] = max(self.clocks[rank], until)
 
     def send(self, *pair):
@@ -47,14 +49,14 @@ class Gang:
 
     def count(self, rank, ranks):
         empty = {"size": len(ranks), "operations": 0, "collectives": 0, "arrivals": []}
-        group = self.groups[rank].setdefault(str(list(ranks)), empty)
+        group = self.groups[rank].setdefault(f"{self.backend}:{list(ranks)}", empty)
         group["operations"] += 1
         return group
 
     def go_on(self, rank, ends_in_wait):
         if self.last[rank]:
             group, number, entered, kind = self.last[rank]
-            group["arrivals"] = [*group["arrivals"], (number, entered, entered, self.clocks[rank], kind, ends_in_wait)]
+            group["arrivals"] = [*group["arrivals"], (number, entered, self.clocks[rank], kind, ends_in_wait)]
             self.last[rank] = None
 
     def judge(self, silent=None):
@@ -63,7 +65,8 @@ class Gang:
             groups = {key: dict(group) for key, group in self.groups[rank].items()}
             if rank != silent:
                 pace = {"began": 0, "time": self.clocks[rank], "waited": self.waited[rank], "groups": groups}
-                paces[Member(rank, rank)] = pace
+                busy = self.clocks[rank] - self.slept[rank] * (self.backend == "gloo")  # a wait for a GPU spins
+                paces[Member(rank, rank)] = pace | {"busy": busy}
         self.stragglers.judge(paces, dict.fromkeys(paces, 0))
         return {member.rank: cost for member, cost in self.stragglers.named.items()}
 
@@ -135,6 +138,17 @@ def test_slow_ranks_are_named_with_what_they_cost(slowness, step):
 @pytest.mark.parametrize("step", STEPS)
 def test_a_rank_that_costs_under_a_tenth_is_not_named_however_far_behind_it_falls(step):
     assert Gang(1, 1.07, 1).train(step, rounds=8) == {}
+
+
+def test_what_a_rank_computes_between_a_collective_and_a_native_wait_is_no_waiting():
+    def step(gang):
+        gang.work(0.5)
+        complete = gang.enter()
+        gang.work(0.5)
+        gang.wait(complete)
+
+    assert Gang(1, 1.05, 1, backend="gloo").train(step, rounds=8) == {}
+    assert Gang(1, 1.3, 1, backend="gloo").train(step) == pytest.approx({1: 0.3 / 1.3}, abs=0.02)
 
 
 @pytest.mark.parametrize("step", [overlapped, prefetching, never_waiting])

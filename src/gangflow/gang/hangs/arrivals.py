@@ -69,19 +69,18 @@ class GroupArrivals:
                 continue
             last = max(each.entered for each in collective) - _CLOCK_SECONDS
             for member, each in zip(arrivals, collective, strict=True):
-                if each.ready < last <= each.went_on:
-                    seconds[member] += last - each.ready
+                if each.entered < last <= each.went_on:
+                    seconds[member] += last - each.entered
         return {member: waited / span for member, waited in seconds.items()}
 
     def _note_gap(self, collective: list[Arrival]) -> _Kind:
         """Note how long the members took to go on from a collective, and return its kind."""
         went_on = statistics.median_low(each.went_on for each in collective)
-        ready = statistics.median_low(each.ready for each in collective)
         last = max(collective, key=lambda each: each.entered)
         work = math.floor(math.log2(max(last.went_on - last.entered, _CLOCK_SECONDS)))
         kind = _Kind(collective[0].kind, collective[0].ends_in_wait, work)
         gaps = self._gaps.pop(kind, None) or collections.deque(maxlen=_MOST_GAPS)
-        gaps.append(_Gap(went_on - ready, went_on - last.entered))
+        gaps.append(_Gap(went_on - _typical_entry(collective), went_on - last.entered))
         self._gaps[kind] = gaps
         if len(self._gaps) > _MOST_KINDS:
             del self._gaps[next(iter(self._gaps))]

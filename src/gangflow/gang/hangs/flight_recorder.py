@@ -6,6 +6,7 @@ call that is absent or fails.
 
 from __future__ import annotations
 
+import os
 import pickle
 from bisect import bisect
 from time import time
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _FEWEST_ARRIVALS = 32  # of each group, however large the gang; fewer would show nothing
+_AT_ONCE_SECONDS = 0.001  # within which a wait for NCCL follows a collective that overlaps with nothing
 _LAST_ENTRIES = 8  # of each group; some may have been entered after the one that went wrong
 
 
@@ -31,10 +33,12 @@ class Recorder:
     """
 
     def __init__(self, native: Any, world: Any) -> None:
-        """`native` is `torch._C`, and `world` is where `torch.distributed` keeps its groups."""
+        """`native` is `torch._C`, and `world` has `torch.distributed`'s groups. The caller trains."""
         self._native = native
         self._world = world
         self._began = time()  # older entries are of an earlier default group, whose names are used again
+        self._thread_folder = os.path.realpath("/proc/thread-self")
+        self._busy_before = _busy_seconds(self._thread_folder)
 
     def counters(self) -> list[int]:
         """Return numbers that change whenever an operation is entered or finished. None is positive before that."""
@@ -71,7 +75,8 @@ class Recorder:
         """Return how this process has spent its time, with about `count` of its latest arrivals."""
         keys, sizes = self._groups()
         numbers = {keys[name]: number for name, number in self._sequence_numbers().items() if name in keys}
-        pace: Pace = {"began": self._began, "time": time(), "waited": waits.seconds(), "groups": {}}
+        busy = max(_busy_seconds(self._thread_folder) - self._busy_before, 0)
+        pace: Pace = {"began": self._began, "time": time(), "waited": waits.seconds(), "busy": busy, "groups": {}}
         groups = {(backend, key): each for backend in _DUMPS for key, each in self._entries(backend, keys).items()}
         arrivals = _arrivals(groups, waits)
         of_each = max(count // max(len(groups), 1), _FEWEST_ARRIVALS)
@@ -148,6 +153,15 @@ class Recorder:
         self._native._cuda_setDevice(next(filter(self._native._cuda_hasPrimaryContext, devices)))
 
 
+def _busy_seconds(thread_folder: str) -> float:
+    """Return for how long a thread has run or waited for a core, or 0 if there is no such folder in `/proc`."""
+    try:
+        with open(f"{thread_folder}/schedstat", "rb") as file:
+            return sum(map(int, file.read().split()[:2])) / 1e9
+    except OSError:
+        return 0
+
+
 def _created(entry: dict[str, Any]) -> float:
     return float(entry["time_created_ns"] / 1e9)
 
@@ -161,35 +175,32 @@ def _arrivals(
 ) -> dict[tuple[str, str], list[ArrivalRow]]:
     """Return each group's arrivals, as `samples.Arrival` describes them.
 
-    One that follows a recorded send or receive is left out, since the process may have waited there unseen.
+    One that follows a recorded send or receive is left out, since the process may have waited there unseen. A wait for
+    NCCL only orders the GPU's work. One that comes late still ends the arrival, as nothing tells how much was queued.
     """
     order = []
     for group, entries in groups.items():
         times = _entered(entries)
-        order += [(_created(entry), times[index], entry, group) for index, entry in enumerate(entries)]
+        order += [(_created(entry), times[index], entry, group, _kind(entry)) for index, entry in enumerate(entries)]
     order.sort(key=lambda each: each[0])
-    waits = timed.latest()
-    begins = [began for began, _ in waits]
-    known_from = begins[0] if len(waits) == timed.MOST else 0
+    begins = timed.latest()
+    known_from = begins[0] if len(begins) == timed.MOST else 0
     found: dict[tuple[str, str], dict[int, ArrivalRow]] = {each: {} for each in groups}
     after_p2p: set[tuple[str, str]] = set()
     for index in range(len(order) - 1):
-        created, entered, entry, group = order[index]
-        next_created, went_on, following, next_group = order[index + 1]
+        created, entered, entry, group, own_kind = order[index]
+        next_created, went_on, _, next_group, next_kind = order[index + 1]
         if entry["is_p2p"]:
             after_p2p = set(groups)
             continue
         if group not in after_p2p and created >= known_from:
-            between = waits[bisect(begins, created) : bisect(begins, next_created)]
-            ends_in_wait = bool(between) and group[0] == "gloo"
-            ready = entered
+            wait = bisect(begins, created + (_AT_ONCE_SECONDS if group[0] == "nccl" else 0))
+            ends_in_wait = wait < bisect(begins, next_created)
             if ends_in_wait:
-                went_on = between[0][0]
-            elif between:
-                ready = max(entered, between[-1][1])
-            kind = hash((_kind(entry), _kind(following), next_group)) % 2**31
+                went_on = begins[wait]
+            kind = hash((own_kind, next_kind, next_group)) % 2**31
             number = entry["collective_seq_id"]
-            found[group][number] = (number, round(entered, 4), round(ready, 4), round(went_on, 4), kind, ends_in_wait)
+            found[group][number] = (number, round(entered, 4), round(went_on, 4), kind, ends_in_wait)
         after_p2p.discard(group)
     return {group: list(arrivals.values()) for group, arrivals in found.items()}
 

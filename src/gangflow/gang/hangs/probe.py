@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 SOCKET = "hang"  # in the agent's folder; a process that fails leaves a file of this name and its id
 FOLDER_VARIABLE = "_GANGFLOW_AGENT_FOLDER"  # tells it to the Pythons that a step starts
 _C10D = "torch.distributed.distributed_c10d"
+_FUNCTIONAL = "torch.distributed._functional_collectives"
 _CONNECT_SECONDS = 0.5  # between tries; an agent listens only once its task has lasted
 _CLOSE_SECONDS = 2.0
 _IDLE_LOOKS = 50
@@ -100,14 +101,15 @@ class _Hook:
 
 
 class Waits:
-    """Times the waits for a `Work` or a `Future` in the thread that made the default group. NCCL's return at once."""
+    """Times the waits for collectives in the thread that made the default group. NCCL's return at once."""
 
     MOST = 4000  # that are remembered singly; the recorder has 2,000 collectives
 
     def __init__(self) -> None:
         self._thread: int | None = None
         self._state = (0.0, 0.0)  # the seconds of those that have ended, and when the present one began, or 0
-        self._latest: list[tuple[float, float]] = []
+        self._latest: list[float] = []
+        self._has_functional = False
 
     def begin(self, native: Any) -> None:
         """Begin to time the calling thread's waits, from nothing. `native` is `torch._C`."""
@@ -118,12 +120,20 @@ class Waits:
         self._state = (0.0, 0.0)
         self._latest = []
 
+    def include_functional(self) -> None:
+        """Time the waits for the results of functional collectives too, if the program has loaded those by now."""
+        result: Any = getattr(sys.modules.get(_FUNCTIONAL), "AsyncCollectiveTensor", None)
+        if result and not self._has_functional:
+            self._has_functional = True
+            for name in vars(result).keys() & {"wait", "trigger_wait"}:
+                setattr(result, name, self._timed(getattr(result, name)))
+
     def seconds(self) -> float:
         seconds, began = self._state
         return seconds + time() - began if began else seconds
 
-    def latest(self) -> list[tuple[float, float]]:
-        """Return when the latest began and ended."""
+    def latest(self) -> list[float]:
+        """Return when the latest began."""
         return self._latest[-self.MOST :]
 
     def _timed(self, native: Callable[..., object]) -> Callable[..., object]:
@@ -132,7 +142,7 @@ class Waits:
         # pybind11 knows a subclass's `super().wait()` by the calling frame's name and its first named parameter.
         @wraps(native)
         def wait(handle: object, *arguments: object, **options: object) -> object:
-            is_timed = get_ident() == self._thread
+            is_timed = get_ident() == self._thread and not self._state[1]  # one may lie within another
             began = time()
             if is_timed:
                 self._state = (self._state[0], began)
@@ -143,9 +153,8 @@ class Waits:
                 raise
             finally:
                 if is_timed:
-                    ended = time()
-                    self._state = (self._state[0] + ended - began, 0.0)
-                    self._latest.append((began, ended))
+                    self._state = (self._state[0] + time() - began, 0.0)
+                    self._latest.append(began)
                     if len(self._latest) > 2 * self.MOST:
                         del self._latest[: self.MOST]
 
@@ -229,6 +238,7 @@ class _Probe:
             sleep(_CONNECT_SECONDS)
 
     def _answer(self, name: str, count: int) -> object:
+        self._waits.include_functional()
         if name == "counters":
             return self._recorder.counters()
         if name == "trace":

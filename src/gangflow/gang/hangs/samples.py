@@ -36,13 +36,12 @@ class Arrival(NamedTuple):
 
     number: int
     entered: float
-    ready: float  # from when it can have waited for the others, which is later if it has asked NCCL to wait only then
     went_on: float  # to its next operation, or to a wait that is timed
     kind: int  # the same for collectives that have the same place in each step
     ends_in_wait: bool  # it went on to such a wait
 
 
-ArrivalRow = tuple[int, float, float, float, int, bool]  # an `Arrival`, as it travels
+ArrivalRow = tuple[int, float, float, int, bool]  # an `Arrival`, as it travels
 
 
 class GroupPace(TypedDict):
@@ -60,6 +59,7 @@ class Pace(TypedDict):
     began: float  # when it made its default group
     time: float  # of this report
     waited: float  # the seconds in between for which it was seen to wait
+    busy: float  # and those for which its training thread ran or waited for a core, or 0 if the kernel does not tell
     groups: dict[str, GroupPace]  # by back end and group
 
 

@@ -2,7 +2,8 @@
 
 A straggler waits less than the typical member of its group, and the difference is what it costs. A process's waiting
 is what its probe has timed, and what `arrivals.py` infers. The difference must also hold with the waiting in all other
-groups added, so a process that is late only because it has waited for a straggler there is not one.
+groups added, so a process that is late only because it has waited for a straggler there is not one. A wait for Gloo
+sleeps, so no more is inferred than the process has slept: it may have computed on for a while before it waited.
 
 A save or an evaluation makes a rank late once, and a straggler is late all the time. So a process is named only after
 several rounds in a row, each of new operations, and is cleared in the same way. A step may outlast a round, so after
@@ -12,7 +13,7 @@ one in which a group was kept waiting, the next is drawn out until that group ha
 import collections
 import statistics
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gangflow.gang.hangs.arrivals import LEAST_OPERATIONS, GroupArrivals
 from gangflow.gang.hangs.samples import Arrival, GroupPace, Member, Pace
@@ -68,7 +69,10 @@ class Stragglers:
         groups = {group: peers for group, peers in self._groups.items() if peers.inferred.keys() <= paces.keys()}
         if not groups:
             return
-        costs, self._awaited = _costs(groups, {member: self._timed(member, pace) for member, pace in paces.items()})
+        timed = {member: self._share(member, pace, "waited") for member, pace in paces.items()}
+        asleep = {member: 1 - self._share(member, pace, "busy") - timed[member] for member, pace in paces.items()}
+        groups |= {group: _at_most(peers, asleep) for group, peers in groups.items() if group.startswith("gloo:")}
+        costs, self._awaited = _costs(groups, timed)
         self._rounds.append(costs)
         self._before |= paces
         self._groups = {}
@@ -93,12 +97,12 @@ class Stragglers:
             return now["operations"], now["collectives"]
         return now["operations"] - before["operations"], now["collectives"] - before["collectives"]
 
-    def _timed(self, member: Member, now: Pace) -> float:
-        """Return the share of its time since the last round that a member was seen to wait."""
+    def _share(self, member: Member, now: Pace, state: Literal["waited", "busy"]) -> float:
+        """Return the share of its time since the last round that a member was seen to wait, or to be busy."""
         before = self._before.get(member)
         seconds = now["time"] - (before["time"] if before else now["began"])
-        waited = now["waited"] - (before["waited"] if before else 0)
-        return waited / seconds if seconds > 0 else 0
+        spent = now[state] - (before[state] if before else 0)
+        return spent / seconds if seconds > 0 else 0
 
     def _name(self) -> None:
         named = {}
@@ -107,6 +111,11 @@ class Stragglers:
             if member in self.named or len(shares) == ROUNDS:
                 named[member] = statistics.median(shares)
         self.named = named
+
+
+def _at_most(peers: _Peers, limits: Mapping[Member, float]) -> _Peers:
+    inferred = {member: max(min(share, limits[member]), 0) for member, share in peers.inferred.items()}
+    return peers._replace(inferred=inferred)
 
 
 def _costs(groups: Mapping[str, _Peers], timed: Mapping[Member, float]) -> tuple[dict[Member, float], set[str]]:
@@ -133,6 +142,6 @@ def _costs(groups: Mapping[str, _Peers], timed: Mapping[Member, float]) -> tuple
 
 def _shifted(pace: GroupPace, lead: float) -> list[Arrival]:
     return [
-        Arrival(number, entered - lead, ready - lead, went_on - lead, kind, ends_in_wait)
-        for number, entered, ready, went_on, kind, ends_in_wait in pace["arrivals"]
+        Arrival(number, entered - lead, went_on - lead, kind, ends_in_wait)
+        for number, entered, went_on, kind, ends_in_wait in pace["arrivals"]
     ]
