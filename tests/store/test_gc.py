@@ -363,6 +363,16 @@ def test_a_killed_writers_draft_goes_with_its_run_or_when_it_is_old(store):
     assert store.folders("flows/F") == [new.id] and "x" not in new.task_ids()
 
 
+def test_a_writer_whose_draft_is_deleted_writes_again(store, monkeypatch):
+    def discard_once(descriptor):
+        monkeypatch.undo()
+        store.discard_drafts("flows", time.time() + 1)
+
+    store.put("other", b"")
+    monkeypatch.setattr(os, "fsync", discard_once)
+    assert store.create("flows/F/1/record", b"x") and store.get("flows/F/1/record") == b"x"
+
+
 @pytest.mark.parametrize(("record", "says"), [(b"{", "corrupt"), (b'{"format": 99}', "Upgrade gangflow")])
 def test_a_record_that_cannot_be_read_stops_it_before_any_change(project, store, record, says):
     add_run(store, 1, artifacts={"x": large("a")})

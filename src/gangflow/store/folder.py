@@ -12,7 +12,6 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
 
 from gangflow.core import debug
 from gangflow.core.debug import ignoring
@@ -197,7 +196,7 @@ def _rename(path: str, new_path: str, root: str) -> bool:
         for _ in range(_TRIES):
             if not os.path.exists(path):
                 return True
-            with ignoring(FileNotFoundError, FileExistsError):  # as in `_new_file`
+            with ignoring(FileNotFoundError, FileExistsError):  # as in `_write`
                 _make_folders(os.path.dirname(new_path), _shared(root))
                 os.replace(path, new_path)
                 return True
@@ -214,11 +213,21 @@ def _write(path: str, data: Bytes, publish: Callable[[str, str], None], root: st
 
     The bytes are on disk before the name appears, and the name before this returns.
     """
+    shared = _shared(root)
+    for _ in range(_TRIES):
+        try:
+            return _write_once(path, data, publish, shared)
+        except FileNotFoundError:  # the folder is new, or a concurrent `delete` or `gc` has removed it or the draft
+            with ignoring(FileExistsError, FileNotFoundError):
+                _make_folders(os.path.dirname(path), shared)
+    return _write_once(path, data, publish, shared)
+
+
+def _write_once(path: str, data: Bytes, publish: Callable[[str, str], None], shared: os.stat_result | None) -> bool:
     parent = os.path.dirname(path)
     draft = f"{parent}/.{os.urandom(8).hex()}"
-    shared = _shared(root)
     try:
-        with _new_file(draft, shared) as file:
+        with open(draft, "xb") as file:
             if shared:
                 _share(file.fileno(), shared, 0o666)
             file.write(data)
@@ -243,17 +252,6 @@ def _discard(draft: str) -> None:
         os.unlink(draft)
     except FileNotFoundError:
         return  # it has been renamed, which is the usual case
-
-
-def _new_file(path: str, shared: os.stat_result | None) -> BinaryIO:
-    """Create a file, and its folders, which a concurrent `delete` may remove just after they are made."""
-    for _ in range(_TRIES):
-        try:
-            return open(path, "xb")
-        except FileNotFoundError:
-            with ignoring(FileExistsError, FileNotFoundError):
-                _make_folders(os.path.dirname(path), shared)
-    return open(path, "xb")
 
 
 def _shared(root: str) -> os.stat_result | None:

@@ -42,7 +42,7 @@ from gangflow.store.runs import RunRecords
 T = TypeVar("T")
 R = TypeVar("R")
 _LONGEST_START = 86400  # seconds from a run's first write to its own record
-_LONGEST_WRITE = 86400  # seconds for which a draft in a folder store may lie untouched, and still be published
+_LONGEST_WRITE = 86400  # seconds after which a draft's writer counts as killed
 _THREADS = 16  # a bucket's requests mostly wait
 _SHA = re.compile(r"[0-9a-f]{64}")
 _SEAL = "batch"  # the name of a batch's own record, among its chunks
