@@ -60,10 +60,11 @@ def test_a_small_file_counts_from_its_first_save_if_any_attempt_shows_it_to_be_a
         assert of_task("t", [failed, done]) == of_task("t", named)
 
 
-def test_a_small_file_that_no_attempt_explains_leaves_the_time_before_it_unknown():
-    found = of_task("t", [with_small_file(attempt("signal", 1000, worked=30, noticed=30), 13, 23), DONE])
-    assert (found.seconds["unknown"], found.seconds["redoing"]) == (20, 7)
-    assert of_task("t", [with_small_file(FAILED, 59), DONE]) == of_task("t", [FAILED, DONE])
+def test_a_small_file_that_no_attempt_explains_may_be_the_checkpoint_unless_the_task_has_regular_ones():
+    failed = attempt("signal", 1000, worked=30, noticed=30)
+    found = of_task("t", [with_small_file(failed, 13, 23), attempt(None, 1100, worked=20, saves=(20, 20, None))])
+    assert (found.seconds["unknown"], found.seconds["redoing"], found.faults[0].redoing) == (29, 0, None)
+    assert of_task("t", [with_small_file(failed, 30), DONE]) == of_task("t", [failed, DONE])
 
 
 def test_stopping_a_run_is_no_fault():

@@ -91,6 +91,7 @@ def of_task(task: str, attempts: Sequence[Timed]) -> Goodput:
     attempts = _with_small_checkpoints(attempts)
     timings = [attempt.timing for attempt in attempts]
     has_checkpoints = any(timing["saves"] for timing in timings)
+    is_regular = any(timing["saves"] and timing["saves"]["interval"] for timing in timings)
     starts = _starting_seconds(timings)
     seconds = dict.fromkeys(PARTS, 0.0)
     seconds["waiting"] = timings[0]["waiting"]
@@ -105,10 +106,9 @@ def of_task(task: str, attempts: Sequence[Timed]) -> Goodput:
             seconds["saving"] += timing["ended"] - timing["worked"]
             continue
         unsaved = _unsaved_seconds(attempt, ran)
-        redoing = min(unsaved, _since_small_file(timing)) if has_checkpoints else 0
+        is_known = not unsaved or is_regular or (has_checkpoints and not _may_have_saved(timing))
         seconds["trained"] += ran - unsaved
-        seconds["redoing"] += redoing
-        seconds["unknown"] += unsaved - redoing
+        seconds["redoing" if is_known else "unknown"] += unsaved
         noticed = timing["worked"] if timing["noticed"] is None else timing["noticed"]
         seconds["noticing"] += noticed - timing["worked"]
         replacing = timing["ended"] - noticed
@@ -123,7 +123,7 @@ def of_task(task: str, attempts: Sequence[Timed]) -> Goodput:
                 noticing=None if timing["noticed"] is None else round(noticed - timing["worked"], 3),
                 replacing=round(replacing, 3) if following else None,
                 starting=round(starts[number + 1], 3) if following else None,
-                redoing=round(redoing, 3) if has_checkpoints or not unsaved else None,
+                redoing=round(unsaved, 3) if is_known else None,
             )
         )
     return Goodput(seconds, faults)
@@ -228,8 +228,6 @@ def _unsaved_seconds(attempt: Timed, ran: float) -> float:
     return min(max(attempt.timing["worked"] - saves["last"], 0), ran)
 
 
-def _since_small_file(timing: Timing) -> float:
-    """Return for how long an attempt with no checkpoint ran after a small file that may have been one, or infinity."""
-    if timing["saves"] or "small_files" not in timing:
-        return math.inf
-    return max(timing["worked"] - max(map(max, timing["small_files"].values())), 0)
+def _may_have_saved(timing: Timing) -> bool:
+    """Whether an attempt has made no checkpoint, but a small file that may be one."""
+    return not timing["saves"] and "small_files" in timing

@@ -1,10 +1,12 @@
 """Which of a script's writes are checkpoints."""
 
+import asyncio
 import os
 
 import pytest
 
 from gangflow.gang.durable.checkpoints import CheckpointFinder, ClaimWatcher
+from gangflow.gang.leader.timing import Timer
 
 
 def cut(finder, name, size=20, sha="a", time=7, **entry):
@@ -58,3 +60,13 @@ def test_a_folder_on_a_claim(tmp_path):
         os.utime(tmp_path / "model.pt", (number, number))
         digests.append(watcher.look().digest)
     assert digests[0] == digests[1] != digests[2] and watcher.look() is None
+
+
+def test_many_files_of_a_start_do_not_crowd_out_one_that_is_saved_again():
+    async def saves():
+        timer = Timer({"time": 0, "waiting": 0}, None)
+        for pattern in [*map(str, range(100)), "model.pkl", "model.pkl", *map(str, range(100, 200)), "model.pkl"]:
+            timer.note_small_file(pattern, age=0)
+        return sorted(map(len, timer.timing()["small_files"].values()))
+
+    assert asyncio.run(saves()) == [1] * 63 + [3]

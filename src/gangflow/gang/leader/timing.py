@@ -81,10 +81,13 @@ class Timer:
     def note_small_file(self, pattern: str, age: float) -> None:
         """Note a save of a file that may turn out to be a checkpoint, by the pattern of its name."""
         moment = self._since(now() - age)
+        if self._answers_stall(moment):
+            return
+        files = self._small_files
         key = hashlib.sha256(os.fsencode(pattern)).hexdigest()[:8]
-        has_room = key in self._small_files or len(self._small_files) < _MOST_SMALL_FILES
-        if has_room and not self._answers_stall(moment):
-            self._small_files[key] = [*self._small_files.get(key, ()), moment]
+        files[key] = [*files.get(key, ()), moment]
+        if len(files) > _MOST_SMALL_FILES:
+            del files[min(files, key=lambda each: len(files[each]))]  # the oldest of those that were saved least
 
     def timing(self, code: float | None = None) -> Timing:
         """Return the record up to now. `code` is how long the user's code has run, once it has returned."""
