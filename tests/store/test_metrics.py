@@ -168,6 +168,21 @@ def test_a_new_folder_that_resumes_goes_on_with_the_curve_though_it_logs_its_set
     assert kept(records) == {"loss": earlier + [(it, 1) for it in steps], "hp_metric": [(0, 1)]}
 
 
+def test_a_curve_that_an_attempt_did_not_reach_is_judged_against_its_own_folder(records):
+    add_folder(records, 0, "version_0", loss=range(9, 300, 10), val=[99, 199])
+    add_folder(records, 1, "version_1", loss=range(9, 70, 10))
+    add_folder(records, 2, "version_2", loss=range(59, 300, 10), val=[99, 199, 299])
+    counts = {name: len(kept(records)[name]) for name in TaskMetrics(records, "end").names()}
+    assert list(counts.items()) == [("loss", 30), ("val", 3), ("loss (attempt 1)", 30), ("val (attempt 1)", 2)]
+
+
+@pytest.mark.parametrize("other", [[100, 200, 300], [0, 1, 2]], ids=["evaluations", "a counter of the process"])
+def test_a_sparse_curve_does_not_outvote_one_that_resumes(records, other):
+    add_folder(records, 0, "version_0", loss=range(0, 140, 10), other=[0, 100])
+    add_folder(records, 1, "version_1", loss=range(100, 400, 10), other=other)
+    assert TaskMetrics(records, "end").names() == ["loss", "other"]
+
+
 def test_a_curve_of_several_attempts_is_superseded_as_a_whole_and_only_by_another_folder(records):
     for attempt, (place, steps) in enumerate(
         [("a", [0, 1]), ("a", [0, 1, 2, 3]), ("b", [2, 3]), ("c", [2]), ("d", [0])]

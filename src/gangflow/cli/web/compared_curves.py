@@ -54,7 +54,7 @@ class ComparedCurves:
         self._is_logarithmic = is_logarithmic
         self.tasks = list(dict.fromkeys(task for run in runs for task in run.tasks))
         names = {name for run in runs for name in run.curves if wanted.lower() in name.lower()}
-        self._logged = sorted(names - RESOURCE_UNITS.keys(), key=lambda name: (importance(name), name))
+        self._logged = sorted(names - RESOURCE_UNITS.keys(), key=self._order)
         self._resources = [name for name in RESOURCE_UNITS if name in names]
 
     @property
@@ -75,6 +75,9 @@ class ComparedCurves:
 
     def resources(self) -> list[Chart]:
         return list(map(self._chart, self._resources))
+
+    def _order(self, name: str) -> tuple[object, ...]:
+        return self._series(name)[0].is_superseded, importance(name)
 
     def _series(self, name: str) -> list[Series[Curve]]:
         return [each for run in self.runs for each in run.curves.get(name, ())]

@@ -26,6 +26,7 @@ class _Stretch(NamedTuple):
     place: str  # of the last
     first_step: float
     last_step: float
+    interval: float  # in steps, between the last attempt's points
 
 
 def superseded(attempts: Sequence[Mapping[str, Logged]]) -> dict[tuple[int, str], int]:
@@ -36,35 +37,42 @@ def superseded(attempts: Sequence[Mapping[str, Logged]]) -> dict[tuple[int, str]
     found = {}
     stretches: dict[str, _Stretch] = {}
     for index, logged in enumerate(attempts):
-        moved: dict[str, list[str]] = collections.defaultdict(list)  # names, by their new place
+        moved: dict[tuple[str, str], list[str]] = collections.defaultdict(list)  # names, by their old and new place
         for name, each in logged.items():
             if name in stretches and stretches[name].place != each.place:
-                moved[each.place].append(name)
+                moved[stretches[name].place, each.place].append(name)
         for names in moved.values():
             if _begins_again([(stretches[name], logged[name].curve) for name in names]):
                 for name in names:
                     ended = stretches.pop(name).attempts
                     found.update({(attempt, name): ended[-1] for attempt in ended})
         for name, (place, curve) in logged.items():
-            before = stretches.get(name) or _Stretch([], place, curve.first_step, curve.last_step)
-            stretches[name] = _Stretch([*before.attempts, index], place, before.first_step, curve.last_step)
+            before = stretches.get(name) or _Stretch([], place, curve.first_step, curve.last_step, 0)
+            interval = _interval(curve) or before.interval
+            stretches[name] = _Stretch([*before.attempts, index], place, before.first_step, curve.last_step, interval)
     return found
 
 
 def _begins_again(pairs: list[tuple[_Stretch, Curve]]) -> bool:
-    """Judge a folder by all of its curves, each with the earlier one of its name.
+    """Judge a folder by all of its curves, each with the earlier one of its name. Each point has a vote.
 
     Those that never leave one step tell least, since a program that resumes may still log its settings at step 0.
     """
     if not any(curve.first_step <= earlier.last_step for earlier, curve in pairs):
         return False
-    telling = [pair for pair in pairs if any(each.last_step > each.first_step for each in pair)] or pairs
-    return 2 * sum(_is_from_start(earlier, curve) for earlier, curve in telling) >= len(telling)
+    telling = [(earlier, curve) for earlier, curve in pairs if earlier.interval or _interval(curve)] or pairs
+    return sum(curve.count if _is_from_start(earlier, curve) else -curve.count for earlier, curve in telling) >= 0
 
 
 def _is_from_start(earlier: _Stretch, curve: Curve) -> bool:
     if curve.first_step <= earlier.first_step:
         return True
-    if curve.last_step > curve.first_step:  # it may log less often than the earlier one did
-        return curve.first_step <= (curve.last_step - curve.first_step) / (curve.count - 1)
+    interval = _interval(curve)
+    if interval:  # one that logs less often has its first point later
+        return interval > earlier.interval and curve.first_step <= interval
     return 2 * curve.first_step < earlier.last_step  # the last of regular checkpoints lies in the second half
+
+
+def _interval(curve: Curve) -> float:
+    """Return the mean number of steps between a curve's points, or 0 if it never leaves one step."""
+    return (curve.last_step - curve.first_step) / (curve.count - 1) if curve.last_step > curve.first_step else 0

@@ -54,6 +54,10 @@ class Series(Generic[Data]):
     data: Data
     stored_as: str  # its name, unless a later attempt has begun that curve again
 
+    @property
+    def is_superseded(self) -> bool:
+        return self.name != self.stored_as
+
 
 class TaskMetrics:
     """The metrics of all ranks and attempts of a task. Each method reads the store when it is called."""
@@ -110,7 +114,9 @@ class TaskMetrics:
                 name = renamed.get((index, stored), stored)
                 if curve.first_step < redone_from.get(name, math.inf):
                     redone_from[name] = curve.first_step
-        names = sorted(found.keys() - RESOURCE_UNITS.keys(), key=importance)
+        names = sorted(
+            found.keys() - RESOURCE_UNITS.keys(), key=lambda name: (found[name][0].is_superseded, importance(name))
+        )
         return {name: found[name][::-1] for name in (*names, *RESOURCE_UNITS) if name in found}
 
     def series(self, names: Collection[str] = (), rank: int | None = None) -> Iterator[Series[Column]]:
