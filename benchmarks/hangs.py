@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -97,7 +98,7 @@ class Gang:
         record = self.records.alerts["train"].read()
         is_calm = self.progress()[0] == trial and not (record and record["attempt"] == trial)
         self.plan(trial + 1, NOBODY)
-        return is_calm, record
+        return is_calm, re.findall(r"(?:Hang|Straggler|Attempt \d+ failed): .*", self.run.text)[-2:]
 
 
 def count(kind, options):
