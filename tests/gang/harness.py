@@ -458,7 +458,7 @@ class Member(_Peer):
         arrivals = [(n, at, later, 0, False) for (n, at), (_, later) in itertools.pairwise(self.arrivals)]
         counts = {"operations": len(self.arrivals), "collectives": len(self.arrivals)}
         groups = {"gloo:0/0": {"size": self.last_task["size"], **counts, "arrivals": arrivals}}
-        pace = {"began": 0, "time": len(self.arrivals), "waited": 0, "busy": 0, "groups": groups}
+        pace = {"began": 0, "waited": (0, 0), "busy": (0, len(self.arrivals)), "groups": groups}
         self._send(
             "sample",
             id=request["id"],

@@ -81,9 +81,25 @@ def test_a_rank_arrives_no_sooner_than_its_gpu_does():
 def test_a_rank_can_be_held_by_nccl_only_if_it_asks_to_wait_at_once(wait, went_on):
     began = int(time.time()) + 100
     recorder, _ = nccl(2, 2, entry(1, time_created_ns=began * 1e9), entry(2, time_created_ns=(began + 4) * 1e9))
-    waits = SimpleNamespace(seconds=lambda: 0, latest=lambda: [began + wait], MOST=10)
+    waits = SimpleNamespace(ended=(0, 0), latest=lambda: [began + wait], MOST=10)
     ((_, *times, _, ends_in_wait),) = recorder.pace(10, waits)["groups"]["nccl:0/0"]["arrivals"]
     assert (times, ends_in_wait) == ([began, began + went_on], went_on < 4)
+
+
+def test_a_wait_counts_once_it_has_ended_and_once_only():
+    class Work:
+        def wait(self, inner=None):
+            if inner:
+                inner.wait()
+            seen.append(waits.ended)
+
+    waits, seen = Waits(), []
+    waits.begin(SimpleNamespace(_distributed_c10d=SimpleNamespace(Work=Work), Future=SimpleNamespace(wait=print)))
+    before = waits.ended
+    Work().wait(Work())
+    (began,) = waits.latest()
+    seconds, until = waits.ended
+    assert seen == [before, before] and seconds == until - began
 
 
 def test_a_rank_of_a_large_gang_still_gives_enough_arrivals_to_judge_a_group():

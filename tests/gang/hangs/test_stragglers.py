@@ -15,7 +15,7 @@ class Gang:
         self.backend, self.slept = backend, [0.0 for _ in slowness]
         self.slowness, self.jitter, self.choices = list(slowness), jitter, random.Random(0)
         self.ranks = range(len(slowness))
-        self.clocks, self.waited = [0.0 for _ in slowness], [0.0 for _ in slowness]
+        self.clocks, self.waited = [0.0 for _ in slowness], [(0.0, 0.0) for _ in slowness]
         self.groups = [{} for _ in slowness]
         self.last = [None for _ in slowness]  # the arrival from which each has not gone on yet
         self.stragglers = Stragglers()
@@ -38,7 +38,8 @@ class Gang:
         for rank in ranks or self.ranks:
             if is_timed:
                 self.go_on(rank, True)
-                self.waited[rank] += max(until - self.clocks[rank], 0)
+                ended = max(until, self.clocks[rank])
+                self.waited[rank] = (self.waited[rank][0] + ended - self.clocks[rank], ended)
             self.slept[rank] += max(until - self.clocks[rank], 0)
             self.clocks[rank] = max(self.clocks[rank], until)
 
@@ -64,9 +65,9 @@ class Gang:
         for rank in self.ranks:
             groups = {key: dict(group) for key, group in self.groups[rank].items()}
             if rank != silent:
-                pace = {"began": 0, "time": self.clocks[rank], "waited": self.waited[rank], "groups": groups}
+                pace = {"began": 0, "waited": self.waited[rank], "groups": groups}
                 busy = self.clocks[rank] - self.slept[rank] * (self.backend == "gloo")  # a wait for a GPU spins
-                paces[Member(rank, rank)] = pace | {"busy": busy}
+                paces[Member(rank, rank)] = pace | {"busy": (busy, self.clocks[rank])}
         self.stragglers.judge(paces, dict.fromkeys(paces, 0))
         return {member.rank: cost for member, cost in self.stragglers.named.items()}
 
@@ -210,6 +211,20 @@ def test_a_rank_that_is_late_only_for_an_occasional_save_in_a_group_of_its_own_i
         gang.work(10, 0)
         for _ in range(10):
             gang.wait(gang.enter(0, 1), 0, 1, is_timed=True)
+
+
+def test_a_save_that_is_under_way_at_the_end_of_a_round_counts_in_the_next_alone():
+    def step(gang):
+        gang.work(1)
+        gang.wait(gang.enter() + 1, is_timed=True)  # a slow network
+
+    gang = Gang(1.5, 1, 1)
+    gang.train(step, rounds=1)
+    gang.slowness[0] = 1
+    for _ in range(20):
+        step(gang)
+    gang.work(100, 0)
+    assert gang.judge() == gang.train(step) == {}
 
 
 def test_a_collective_counts_in_one_round_only_and_a_group_only_when_whole():

@@ -76,7 +76,7 @@ class Recorder:
         keys, sizes = self._groups()
         numbers = {keys[name]: number for name, number in self._sequence_numbers().items() if name in keys}
         busy = max(_busy_seconds(self._thread_folder) - self._busy_before, 0)
-        pace: Pace = {"began": self._began, "time": time(), "waited": waits.seconds(), "busy": busy, "groups": {}}
+        pace: Pace = {"began": self._began, "waited": waits.ended, "busy": (busy, time()), "groups": {}}
         groups = {(backend, key): each for backend in _DUMPS for key, each in self._entries(backend, keys).items()}
         arrivals = _arrivals(groups, waits)
         of_each = max(count // max(len(groups), 1), _FEWEST_ARRIVALS)

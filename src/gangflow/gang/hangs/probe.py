@@ -107,7 +107,8 @@ class Waits:
 
     def __init__(self) -> None:
         self._thread: int | None = None
-        self._state = (0.0, 0.0)  # the seconds of those that have ended, and when the present one began, or 0
+        self._is_waiting = False
+        self.ended = (0.0, 0.0)  # the seconds of those that have ended, and when the last one did
         self._latest: list[float] = []
         self._has_functional = False
 
@@ -117,7 +118,7 @@ class Waits:
             for handle in (native._distributed_c10d.Work, native.Future):
                 handle.wait = self._timed(handle.wait)
         self._thread = get_ident()
-        self._state = (0.0, 0.0)
+        self.ended = (0.0, time())
         self._latest = []
 
     def include_functional(self) -> None:
@@ -127,10 +128,6 @@ class Waits:
             self._has_functional = True
             for name in vars(result).keys() & {"wait", "trigger_wait"}:
                 setattr(result, name, self._timed(getattr(result, name)))
-
-    def seconds(self) -> float:
-        seconds, began = self._state
-        return seconds + time() - began if began else seconds
 
     def latest(self) -> list[float]:
         """Return when the latest began."""
@@ -142,10 +139,10 @@ class Waits:
         # pybind11 knows a subclass's `super().wait()` by the calling frame's name and its first named parameter.
         @wraps(native)
         def wait(handle: object, *arguments: object, **options: object) -> object:
-            is_timed = get_ident() == self._thread and not self._state[1]  # one may lie within another
+            is_timed = get_ident() == self._thread and not self._is_waiting  # one may lie within another
             began = time()
             if is_timed:
-                self._state = (self._state[0], began)
+                self._is_waiting = True
             try:
                 return native(handle, *arguments, **options)
             except BaseException as error:
@@ -153,7 +150,9 @@ class Waits:
                 raise
             finally:
                 if is_timed:
-                    self._state = (self._state[0] + time() - began, 0.0)
+                    self._is_waiting = False
+                    ended = time()
+                    self.ended = (self.ended[0] + ended - began, ended)
                     self._latest.append(began)
                     if len(self._latest) > 2 * self.MOST:
                         del self._latest[: self.MOST]

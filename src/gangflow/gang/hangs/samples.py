@@ -42,6 +42,7 @@ class Arrival(NamedTuple):
 
 
 ArrivalRow = tuple[int, float, float, int, bool]  # an `Arrival`, as it travels
+Spent = tuple[float, float]  # the seconds that a process has spent in some state, and up to when
 
 
 class GroupPace(TypedDict):
@@ -57,9 +58,8 @@ class Pace(TypedDict):
     """How a process that moves has spent its time. All times are by its own clock."""
 
     began: float  # when it made its default group
-    time: float  # of this report
-    waited: float  # the seconds in between for which it was seen to wait
-    busy: float  # and those for which its training thread ran or waited for a core, or 0 if the kernel does not tell
+    waited: Spent  # as far as it was seen to, up to the end of its last wait, so that a save counts in one round only
+    busy: Spent  # its training thread ran or waited for a core, up to now; none if the kernel does not tell
     groups: dict[str, GroupPace]  # by back end and group
 
 

@@ -99,10 +99,9 @@ class Stragglers:
 
     def _share(self, member: Member, now: Pace, state: Literal["waited", "busy"]) -> float:
         """Return the share of its time since the last round that a member was seen to wait, or to be busy."""
-        before = self._before.get(member)
-        seconds = now["time"] - (before["time"] if before else now["began"])
-        spent = now[state] - (before[state] if before else 0)
-        return spent / seconds if seconds > 0 else 0
+        spent, until = now[state]
+        earlier, since = self._before[member][state] if member in self._before else (0, now["began"])
+        return (spent - earlier) / (until - since) if until > since else 0
 
     def _name(self) -> None:
         named = {}
