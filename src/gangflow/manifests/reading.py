@@ -22,7 +22,7 @@ _TAG = "tag:yaml.org,2002:"
 class _Loader(yaml.CSafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         """Return a node's tag. To Kubernetes, dates, `12:30` and `=` are text."""
-        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        tag = super().resolve(kind, value, implicit)
         is_text = tag in (_TAG + "timestamp", _TAG + "value") or (kind is yaml.ScalarNode and ":" in value)
         return _TAG + "str" if is_text else tag
 
