@@ -136,7 +136,30 @@ def test_the_first_nan_of_a_loss_is_pointed_out_in_each_attempt(world):
     gang[1].fail()
     gang.wind_down()
     gang.run()[0].log_metrics(math.nan, Loss=math.nan)
+    world.advance(2.1)
     assert notices(gang) == ["'loss' has turned NaN at step 1,000, on rank 1.", "'Loss' has turned NaN, on rank 0."]
+
+
+def test_a_nan_is_pointed_out_under_the_name_of_its_curve(world):
+    metrics = metrics_of(world)
+    gang = ScriptedGang(world, size=1, retries=1).run()
+    gang[0].log_metrics(1, loss=1)
+    gang[0].log_metrics(1, writer="finetune", loss=2)
+    gang[0].fail()
+    gang.wind_down()
+    gang.run()[0].log_metrics(2, writer="finetune", loss=math.nan)  # which its new agent knows as `loss`
+    gang.succeed()
+    assert [point.name for point in metrics.points() if math.isnan(point.value)] == ["loss (finetune)"]
+    assert notices(gang) == ["'loss (finetune)' has turned NaN at step 2, on rank 0."]
+
+
+def test_a_nan_is_pointed_out_even_if_the_store_is_away_until_the_ranks_have_ended(world):
+    gang = ScriptedGang(world, size=1).run()
+    world.store.is_broken = True
+    gang[0].log_metrics(2, loss=math.nan)
+    gang[0].fail()
+    world.advance(10)
+    assert "'loss' has turned NaN at step 2, on rank 0." in notices(gang)
 
 
 def test_idle_gpus_are_told_after_five_minutes_once_and_counted_together(world):

@@ -27,6 +27,7 @@ class Recorder:
     def __init__(self, records: RunRecords, task: str, attempt: int, notice: Callable[[str], None]) -> None:
         self.training = Training(self._lasting_name)
         self._notice = notice
+        self._notices_given = 0
         self._writer = MetricsWriter(records, task, attempt)
         self._record = records.latest_metrics(task)[attempt]
         self._earlier = TaskMetrics(records, task)
@@ -46,15 +47,13 @@ class Recorder:
 
     def hear(self, rank: int, report: protocol.Metrics) -> None:
         columns = decode(report["body"])
-        said = len(self.training.notices)
         self.training.hear(rank, report, columns)
         self._unnamed += report["sources"]
         if self._waiting < MOST_WAITING:
             self._add(columns)
         else:
             self.training.say("Some metrics are left out, since the store has not taken them in time.")
-        for text in self.training.notices[said:]:
-            self._notice(text)
+        self._give_notices()
         self._has_news = True
         self._changes.notify()
 
@@ -63,6 +62,13 @@ class Recorder:
         self._is_over = True
         self._changes.notify()
         await self._storing
+
+    def _give_notices(self) -> None:
+        if not self._unnamed or self._is_over:
+            self.training.say_nan()
+        for text in self.training.notices[self._notices_given :]:
+            self._notice(text)
+        self._notices_given = len(self.training.notices)
 
     def _add(self, columns: Columns) -> None:
         size = size_of(columns)
@@ -94,6 +100,7 @@ class Recorder:
                 await self._changes.until(lambda: self._is_over, STORING_SECONDS)
             spent = now() - began
         if self._has_news and not await self._store():
+            self._give_notices()
             self._notice("Its last metrics could not be stored.")
 
     async def _store(self) -> bool:
@@ -130,6 +137,7 @@ class Recorder:
             self._naming.add(source)
         self._unnamed = []
         self._has_new_names = True
+        self._give_notices()
 
     def _lasting_name(self, name: str, rank: int) -> str:
         return self._naming.of(name, rank) if self._naming else name

@@ -52,6 +52,7 @@ class Training:
         self._total: int | None = None
         self._told_left: float | None = None
         self._values: dict[str, tuple[int, float]] = {}  # by name: the lowest rank, and its last value
+        self._first_nan: tuple[Key, float] | None = None  # of any loss: its series and its step
         self._has_said_nan = False
         self._gpus: dict[str, tuple[int, float]] = {}  # by id: a rank that has it, and when it was last busy
         self._idle_gpus = 0
@@ -77,6 +78,15 @@ class Training:
         """Add a notice, unless it was given."""
         if text not in self.notices:
             self.notices.append(text)
+
+    def say_nan(self) -> None:
+        """Add a notice if a loss has turned NaN, once. Call this when the series have their lasting names."""
+        if not self._first_nan or self._has_said_nan:
+            return
+        self._has_said_nan = True
+        (name, rank), step = self._first_nan
+        where = "" if math.isnan(step) else f" at step {step:,.0f}"
+        self.say(f"'{self._lasting_name(name, rank)}' has turned NaN{where}, on rank {rank}.")
 
     def progress(self) -> Progress | None:
         """Return how far training has got, or None if there is nothing to tell."""
@@ -125,11 +135,9 @@ class Training:
             self._note_step((name, rank), column.steps[-1], column.times[-1])
         if name not in self._values or rank <= self._values[name][0]:
             self._values[name] = (rank, column.values[-1])
-        if is_loss(name) and not self._has_said_nan and any(map(math.isnan, column.values)):
-            self._has_said_nan = True
+        if is_loss(name) and not self._first_nan and any(map(math.isnan, column.values)):
             step = next(step for step, value in zip(column.steps, column.values, strict=True) if math.isnan(value))
-            where = "" if math.isnan(step) else f" at step {step:,.0f}"
-            self.notices.append(f"'{name}' has turned NaN{where}, on rank {rank}.")
+            self._first_nan = ((name, rank), step)
 
     def _note_step(self, key: Key, step: float, moment: float) -> None:
         if self._steps.get(key) != step:
