@@ -1,7 +1,9 @@
 """What the leader stores and says of its ranks' metrics."""
 
 import math
+from unittest import mock
 
+from gangflow.exception import StoreError
 from gangflow.gang.metrics import recorder
 from gangflow.store.metrics.reading import TaskMetrics
 
@@ -15,6 +17,10 @@ def metrics_of(world):
 
 def notices(gang):
     return [event["text"] for event in gang.launcher.events_of("notice")]
+
+
+def unreadable_sources():
+    return mock.patch.object(TaskMetrics, "sources", side_effect=StoreError("the store is down"))
 
 
 def test_all_ranks_points_are_stored_together_within_two_seconds_and_outlast_the_leader(world):
@@ -84,7 +90,9 @@ def test_a_name_means_one_writer_in_all_attempts_even_if_the_store_is_away_at_fi
     gang.wind_down()
     gang.run()
     world.store.is_broken = True
-    gang[0].log_metrics(2, writer="trainer", loss=3)
+    with unreadable_sources():
+        gang[0].log_metrics(2, writer="trainer", loss=3)
+        world.advance(3)
     world.advance(3)
     world.store.is_broken = False
     gang.succeed()
@@ -155,10 +163,9 @@ def test_a_nan_is_pointed_out_under_the_name_of_its_curve(world):
 
 def test_a_nan_is_pointed_out_even_if_the_store_is_away_until_the_ranks_have_ended(world):
     gang = ScriptedGang(world, size=1).run()
-    world.store.is_broken = True
-    gang[0].log_metrics(2, loss=math.nan)
-    gang[0].fail()
-    world.advance(10)
+    with unreadable_sources():
+        gang[0].log_metrics(2, loss=math.nan)
+        gang.succeed()
     assert "'loss' has turned NaN at step 2, on rank 0." in notices(gang)
 
 
