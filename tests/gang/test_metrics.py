@@ -23,6 +23,15 @@ def unreadable_sources():
     return mock.patch.object(TaskMetrics, "sources", side_effect=StoreError("the store is down"))
 
 
+def restarted_after_two_writers(world, second):
+    gang = ScriptedGang(world, size=1, retries=1).run()
+    gang[0].log_metrics(1, loss=1)
+    gang[0].log_metrics(1, writer=second, loss=2)
+    gang[0].fail()
+    gang.wind_down()
+    return gang.run()
+
+
 def test_all_ranks_points_are_stored_together_within_two_seconds_and_outlast_the_leader(world):
     gang = ScriptedGang(world, size=20).run()
     for member in gang.members:
@@ -83,12 +92,7 @@ def test_a_loss_that_each_rank_logs_once_begins_no_stage(world):
 
 def test_a_name_means_one_writer_in_all_attempts_even_if_the_store_is_away_at_first(world):
     metrics = metrics_of(world)
-    gang = ScriptedGang(world, size=1, retries=1).run()
-    gang[0].log_metrics(1, loss=1)
-    gang[0].log_metrics(1, writer="trainer", loss=2)
-    gang[0].fail()
-    gang.wind_down()
-    gang.run()
+    gang = restarted_after_two_writers(world, second="trainer")
     world.store.is_broken = True
     with unreadable_sources():
         gang[0].log_metrics(2, writer="trainer", loss=3)
@@ -150,12 +154,8 @@ def test_the_first_nan_of_a_loss_is_pointed_out_in_each_attempt(world):
 
 def test_a_nan_is_pointed_out_under_the_name_of_its_curve(world):
     metrics = metrics_of(world)
-    gang = ScriptedGang(world, size=1, retries=1).run()
-    gang[0].log_metrics(1, loss=1)
-    gang[0].log_metrics(1, writer="finetune", loss=2)
-    gang[0].fail()
-    gang.wind_down()
-    gang.run()[0].log_metrics(2, writer="finetune", loss=math.nan)  # which its new agent knows as `loss`
+    gang = restarted_after_two_writers(world, second="finetune")
+    gang[0].log_metrics(2, writer="finetune", loss=math.nan)  # which its new agent knows as `loss`
     gang.succeed()
     assert [point.name for point in metrics.points() if math.isnan(point.value)] == ["loss (finetune)"]
     assert notices(gang) == ["'loss (finetune)' has turned NaN at step 2, on rank 0."]
