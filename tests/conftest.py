@@ -1,5 +1,6 @@
 import contextlib
 import importlib.util
+import json
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ pytest.register_assert_rewrite("support", "tests.manifests.operator.rig")
 from support import cluster as clusters  # noqa: E402
 from support import pacing  # noqa: E402
 from support.project import Project  # noqa: E402
+from support.proxy import Proxy  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -88,6 +90,16 @@ def own_cluster(cluster):
     if not clusters.IS_OURS:
         pytest.skip("needs the project's own test cluster")
     return cluster
+
+
+@pytest.fixture
+def api(own_cluster):
+    """Stands between the launcher and the real API server."""
+    config = json.loads(json.dumps(own_cluster.config))
+    with contextlib.closing(Proxy(config["clusters"][0]["cluster"]["server"])) as proxy:
+        config["clusters"][0]["cluster"] = {"server": proxy.url}
+        own_cluster.use(config)
+        yield proxy
 
 
 @pytest.fixture

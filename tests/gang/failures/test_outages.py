@@ -49,16 +49,6 @@ def lines_flow(run):
     eventually(lambda: len(run.stdout) > before + 500)
 
 
-@pytest.fixture
-def api(own_cluster):
-    """Stands between the launcher and the real API server."""
-    config = json.loads(json.dumps(own_cluster.config))
-    with contextlib.closing(Proxy(config["clusters"][0]["cluster"]["server"])) as proxy:
-        config["clusters"][0]["cluster"] = {"server": proxy.url}
-        own_cluster.use(config)
-        yield proxy
-
-
 def test_an_api_server_outage_of_a_minute(project, own_cluster, api):
     run = start_counting(project)
     api.is_down = True

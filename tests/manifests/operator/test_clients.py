@@ -170,7 +170,9 @@ def test_a_gang_has_several_roles(space):
 def test_a_gang_of_one_is_one_pod(space):
     pods = space.record("Pod")
     space.project.flow(flows.gang("result(current.parallel.num_nodes)", "kubernetes", size=1))
-    assert space.project.run("run").result == 1 and len(pods.added()) == 1
+    run = space.project.run("run")
+    assert run.result == 1
+    assert len(pods.added()) == 1, run.text + space.kubectl("get", "events")
 
 
 def test_gangflow_run_hands_a_manifest_to_the_operator(space):

@@ -133,6 +133,7 @@ class Cluster:
         session.replay = lambda *_: None
         session.about_node = lambda name: asyncio.ensure_future(nothing())
         objects = render(self._gang, "team", False, Timeouts(15, 60))
+        session.proven = set()
         allocation = PodAllocation(session, self._gang, objects, None, lambda *_: None)
         allocation.assign(self.events.append, nothing, {})
         await allocation.submit(nothing)

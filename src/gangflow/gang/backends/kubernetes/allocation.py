@@ -215,7 +215,10 @@ class PodAllocation:
         self._task = None
         self._note_room(False)
         await cancel([task.annotating])
-        await task.on_release(reusable and not self.is_degraded and not self._pods.is_queued)
+        is_intact = reusable and not self.is_degraded
+        if is_intact and self._pods.needed == self._pods.size:
+            self._session.proven |= self._pods.up
+        await task.on_release(is_intact and not self._pods.is_queued)
 
     async def let_go(self) -> None:
         """Stop watching the pods, and leave them as they are."""

@@ -20,7 +20,7 @@ from gangflow.kube import pod_status, rbac
 from gangflow.kube.actions import for_each
 from gangflow.kube.api import Api, ApiError, Resource
 from gangflow.kube.informer import Feed, Informer, Reflector
-from gangflow.kube.objects import Object, has_ended, is_terminating, labels_of, name_of
+from gangflow.kube.objects import Object, has_ended, is_terminating, labels_of, name_of, uid_of
 from gangflow.kube.workloads import Workloads
 
 RESOURCES = {"Job": kube.JOBS, "JobSet": kube.JOBSETS, "Service": kube.SERVICES, "Secret": kube.SECRETS}
@@ -52,6 +52,7 @@ class NamespaceSession:
         self.has_jobsets = False
         self.is_open = False
         self.watchers: dict[str, Watcher] = {}  # by the gang's name
+        self.proven: set[str] = set()  # the uids of pods that have run a task, which their status may not show yet
         self.note_image: Callable[[str, str], None] | None = None  # called in a thread, with an image and its digest
         self._runs = {run}
         self._used: set[str] = set()  # the gangs that have had a task of this run
@@ -166,13 +167,17 @@ class NamespaceSession:
 
         A container's first process drops a SIGTERM that comes before its handler. Such a pod would keep its node for
         the whole grace period, which cannot be cut short once the kubelet has begun it.
+
+        A Job would replace such a pod, so it is deleted next, and not left to the garbage collector.
         """
         (pods,) = self._informers_of(Watched.POD)
         gang = labels_of(root).get(GANG_LABEL)
         own = [pod for pod in pods.objects.values() if labels_of(pod).get(GANG_LABEL) == gang]
-        starting = filter(_is_starting, own)
+        starting = [pod for pod in own if _is_starting(pod) and uid_of(pod) not in self.proven]
         await for_each(starting, lambda pod: self.api.delete(kube.PODS, name_of(pod), gracePeriodSeconds=1))
         await self.api.delete(resource, name_of(root), **options)
+        jobs = {owner["name"] for pod in starting for owner in pod["metadata"].get("ownerReferences", ())}
+        await all_of(self.api.delete(kube.JOBS, job, **options) for job in jobs - {name_of(root)})
 
     def _note_images(self, what: Watched, item: Object) -> None:
         if what is Watched.POD and self.note_image and labels_of(item).get(GANG_LABEL) in self._used:
