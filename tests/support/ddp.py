@@ -17,8 +17,9 @@ CODE = """
         if (rank, step) == (1, 5) and not os.path.exists("failed"):
             open("failed", "w")
             say("TOP-SECRET: a bad batch")
-            os.closerange(3, 1000)
-            os.execvp("sh", ["sh", "-c", "sleep 2; exit 1"])
+            # The exec ends Gloo's threads, which would abort if their descriptors were closed under them.
+            ending = "import os, time; os.closerange(3, 1000); time.sleep(2); os._exit(1)"
+            os.execv(sys.executable, [sys.executable, "-c", ending])
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(model(x), 3 * x + 4 * rank).backward()
         optimizer.step()

@@ -50,7 +50,8 @@ def test_a_trainjobs_ddp_restarts_as_a_gang_and_the_rank_that_exits_last_is_name
     status = space.reaches(job, "Complete")["status"]
     culprit = next(pod for _, pod in pods.changes() if "-0-1-" in name_of(pod) and pod["spec"].get("nodeName"))
     said = f"pod {name_of(culprit)} on node {culprit['spec']['nodeName']} failed first: its container node exited with"
-    assert said in described(space, job) and status["restarts"] == 1 and never_met(pods)
+    assert said in described(space, job), status["lastFailure"]
+    assert status["restarts"] == 1 and never_met(pods)
     assert [f"RESULT {ddp.WEIGHTS}" in space.log(name) for name in space.names("Pod")] == [True, True]
     space.remarks.append(described(space, job).partition("Status:")[2])
 
