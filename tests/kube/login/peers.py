@@ -60,6 +60,13 @@ class Visitor(NamedTuple):
     acts_as: tuple = ()
 
 
+async def _cancel_other_tasks():
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
 class Peers:
     """One TLS port is both the API server and the issuer. The proxy takes every tunnel there."""
 
@@ -96,6 +103,7 @@ class Peers:
         loop.close()
 
     async def _start(self, stack):
+        stack.push_async_callback(_cancel_other_tasks)  # a tunnel stays open for as long as its client likes
         runner = web.ServerRunner(web.Server(self._answer), shutdown_timeout=0.01)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
