@@ -26,7 +26,8 @@ from gangflow.manifests.pod_failures import RELATED_SECONDS, Source
 
 FIELD = "lastFailure"  # of a job's status
 _LONGEST_CAUSE = 400
-_REACTIONS = (1, 128 + signal.SIGABRT)  # how a program ends on any error, a peer's among them
+# How a program ends on any error, a peer's among them. Within a second, a higher number comes later.
+_REACTIONS = {pod_failures.SEGFAULT_OR_ABORT: 1, 1: 2, 128 + signal.SIGABRT: 2}
 _SEEN_IN_LOG: dict[Kind, str] = {
     "hardware": "after a fault of a GPU",
     "cuda_out_of_memory": "after it ran out of GPU memory",
@@ -93,7 +94,7 @@ def first_to_fail(failures: Sequence[Failure], setback: Setback) -> Failure | No
         is_clean_up = failure.cause["kind"] == "pod_deleted" and failure.time >= cleared_at
         if not (is_clean_up and suspects):  # with nothing before it, it is what failed the Job within that second
             suspects.append(failure)
-    suspects.sort(key=lambda failure: (failure.time, failure.cause.get("exit_code") in _REACTIONS))
+    suspects.sort(key=lambda failure: (failure.time, _REACTIONS.get(failure.cause.get("exit_code", 0), 0)))
     origins = [failure for failure in suspects if not failure.is_bystander]
     if origins:
         return next(failure for failure in origins if origins[-1].time - failure.time < RELATED_SECONDS)

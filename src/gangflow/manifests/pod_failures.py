@@ -11,6 +11,7 @@ from gangflow.kube.objects import Object, container_statuses, dig, name_of, uid_
 
 RELATED_SECONDS = 10.0  # a failure that long before the last one was ridden out
 LAST_LINES = 100  # of a container's output, in which its cause is looked for
+SEGFAULT_OR_ABORT = 128 + signal.SIGSEGV  # a container's first process gets no SIGABRT, so its abort() faults
 
 
 class Source(NamedTuple):
@@ -59,6 +60,8 @@ def cause_of(source: Source, ended: Object) -> Cause:
     if ended.get("reason") == "OOMKilled":
         return {"kind": "out_of_memory", "message": f"{who} was killed for lack of memory", "exit_code": code}
     name = next((known.name for known in signal.Signals if known == code - 128), None)
+    if code == SEGFAULT_OR_ABORT:
+        name = "SIGSEGV, or an abort of its first process"
     if name:
         return {"kind": "signal", "message": f"{who} ended with code {code}, as after {name}", "exit_code": code}
     return {"kind": "exit_code", "message": f"{who} exited with code {code}", "exit_code": code}

@@ -65,6 +65,12 @@ EVICTED = {"reason": "Evicted", "message": "The node was low on resource: epheme
 CASES = {
     "its peer exits first": ([pod("a", ended(1, 0)), pod("b", ended(1, 2))], {"a": LOST, "b": "boom"}, "exit_code"),
     "a kill in the same second": ([pod("a", ended(1, 0)), pod("b", ended(137, 0, "OOMKilled"))], {}, "out_of_memory"),
+    "a kill beside a first process's abort": (
+        [pod("a", ended(139, 0)), pod("b", ended(137, 0, "OOMKilled"))],
+        {},
+        "out_of_memory",
+    ),
+    "a crash in the same second": ([pod("a", ended(1, 0)), pod("b", ended(139, 0))], {}, "signal"),
     "the earlier of two, seen later": ([pod("a", ended(2, 1)), pod("b", ended(3, 0))], {}, "exit_code"),
     "a fault in the log": ([pod("b", ended(1, 0))], {"b": "CUDA out of memory TOP-SECRET"}, "cuda_out_of_memory"),
     "a deletion": (
@@ -93,6 +99,11 @@ CASES = {
     "an earlier attempt": ([pod("a", ended(2, 0), owner="old"), pod("b", ended(3, 1))], {}, "exit_code"),
     "a success": ([pod("a", ended(0, 0), phase="Succeeded"), pod("b", ended(128, 1, "StartError"))], {}, "refused"),
 }
+
+
+def test_code_139_is_not_put_down_to_a_bad_address_alone(impatient):
+    decision, _ = explain([pod("b", ended(139, 0))], {}, given_up=T + 5)
+    assert decision.status["lastFailure"]["message"].endswith("as after SIGSEGV, or an abort of its first process")
 
 
 @pytest.mark.parametrize("case", CASES)
