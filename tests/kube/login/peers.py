@@ -16,6 +16,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from gangflow.core.aio import cancel
+
 NAME = "api.cluster.test"
 PEM = serialization.Encoding.PEM
 
@@ -61,10 +63,7 @@ class Visitor(NamedTuple):
 
 
 async def _cancel_other_tasks():
-    others = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in others:
-        task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
+    await cancel(asyncio.all_tasks() - {asyncio.current_task()})
 
 
 class Peers:
