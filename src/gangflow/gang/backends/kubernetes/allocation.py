@@ -216,7 +216,7 @@ class PodAllocation:
         self._note_room(False)
         await cancel([task.annotating])
         is_intact = reusable and not self.is_degraded
-        if is_intact and self._pods.needed == self._pods.size:
+        if is_intact and self._pods.needed == self._pods.size:  # a pod that it can do without may be starting
             self._session.proven |= self._pods.up
         await task.on_release(is_intact and not self._pods.is_queued)
 

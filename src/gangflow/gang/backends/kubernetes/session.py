@@ -168,7 +168,7 @@ class NamespaceSession:
         A container's first process drops a SIGTERM that comes before its handler. Such a pod would keep its node for
         the whole grace period, which cannot be cut short once the kubelet has begun it.
 
-        A Job would replace such a pod, so it is deleted next, and not left to the garbage collector.
+        Such a pod's Job would replace it, so the Job is deleted next, and not left to the garbage collector.
         """
         (pods,) = self._informers_of(Watched.POD)
         gang = labels_of(root).get(GANG_LABEL)
